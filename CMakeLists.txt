@@ -1,0 +1,32 @@
+cmake_minimum_required(VERSION 3.25)
+project(limber VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "Elastic, adaptive-batch, data-parallel training for C++")
+
+option(LIMBER_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(LIMBER_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(LIMBER_BUILD_BENCHMARKS "Build the benchmarks" OFF)
+option(LIMBER_BUILD_FUZZERS "Build the libFuzzer targets (needs clang)" OFF)
+option(LIMBER_WERROR "Treat warnings as errors" OFF)
+set(LIMBER_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
+
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/developer_defaults.cmake)
+endif()
+include(cmake/targets.cmake)
+
+foreach(folder base collective checkpoint metrics fit runtime cli)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+
+if(LIMBER_BUILD_EXAMPLES AND EXISTS ${PROJECT_SOURCE_DIR}/examples/CMakeLists.txt)
+  add_subdirectory(examples)
+endif()
+if(LIMBER_BUILD_BENCHMARKS)
+  add_subdirectory(bench)
+endif()
+if(LIMBER_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+
+#include "limber/metrics/profile.hpp"
+
+namespace limber {
+
+/// Smoothed gradient statistics: decayed sums, and the decayed count that turns them into means.
+struct NoiseRecord {
+  double grad_sqr_sum = 0;
+  double sample_var_sum = 0;  ///< Per-sample variance, so that it holds for any reference batch.
+  double weight = 0;
+  std::int64_t observations = 0;
+};
+
+/// Where one training loader stands, and the batch that it uses.
+struct LoaderRecord {
+  std::optional<std::int64_t> dataset_size;  ///< Unset for a stream.
+  int passes_done = 0;                       ///< In the job's current epoch.
+  std::int64_t position = 0;                 ///< Samples used in the current pass.
+  double effective_samples = 0;              ///< Progress, in samples at the reference batch.
+
+  std::int64_t batch_size = 0;  ///< The last chosen.
+  std::int64_t initial_batch_size = 0;
+  std::int64_t reference_batch_size = 0;
+  std::optional<std::int64_t> max_batch_size;
+  std::optional<std::int64_t> max_local_batch_size;
+  NoiseRecord noise;
+
+  /// The true gradient's squared norm, and the gradient's variance at the reference batch.
+  [[nodiscard]] double grad_sqr() const;
+  [[nodiscard]] double grad_var() const;
+};
+
+/// Limber's own part of a checkpoint. Nothing in it depends on the rank or the replica count.
+struct JobRecord {
+  std::uint64_t seed = 0;
+  std::int64_t step = 0;  ///< Optimizer steps committed.
+  std::int64_t samples = 0;
+  double progress = 0;
+  int epoch = 0;
+  bool epoch_begun = false;
+  int launches = 0;
+  int skipped_in_a_row = 0;
+  std::optional<std::string> finish_reason;
+  std::set<int> abandoned_epoch_loops;  ///< The job.epochs loops, from 0, left by `break`.
+  std::set<std::string> done_once;
+  std::map<std::string, LoaderRecord> loaders;
+  ProfileTable profile;
+};
+
+/// The name of the checkpoint state that holds the JobRecord, as JSON.
+inline constexpr std::string_view kJobRecordState = "limber.job";
+
+std::string encode_job_record(const JobRecord& record);
+JobRecord decode_job_record(std::string_view json);
+
+/// The record in a job directory's newest good checkpoint. Throws an Error if there is none.
+JobRecord read_job_record(const std::filesystem::path& job_directory);
+
+}  // namespace limber

@@ -1,0 +1,61 @@
+#include "limber/runtime/internal/job_record.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "limber/base/error.hpp"
+#include "limber/metrics/internal/profile_json.hpp"
+
+template <class T>
+struct nlohmann::adl_serializer<std::optional<T>> {
+  static void to_json(json& out, const std::optional<T>& value) {
+    out = value ? json(*value) : json();
+  }
+  static void from_json(const json& in, std::optional<T>& value) {
+    value = in.is_null() ? std::nullopt : std::optional(in.get<T>());
+  }
+};
+
+namespace limber {
+
+// A field that an older checkpoint lacks takes its default.
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(NoiseRecord, grad_sqr_sum, sample_var_sum, weight,
+                                                observations)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(LoaderRecord, dataset_size, passes_done, position,
+                                                effective_samples, batch_size, initial_batch_size,
+                                                reference_batch_size, max_batch_size,
+                                                max_local_batch_size, noise)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(JobRecord, seed, step, samples, progress, epoch,
+                                                epoch_begun, launches, skipped_in_a_row,
+                                                finish_reason, abandoned_epoch_loops, done_once,
+                                                loaders)
+
+double LoaderRecord::grad_sqr() const {
+  return noise.weight > 0 ? std::max(0.0, noise.grad_sqr_sum / noise.weight) : 0;
+}
+
+double LoaderRecord::grad_var() const {
+  const double divisor = noise.weight * static_cast<double>(reference_batch_size);
+  return divisor > 0 ? std::max(0.0, noise.sample_var_sum / divisor) : 0;
+}
+
+std::string encode_job_record(const JobRecord& record) {
+  nlohmann::json json = record;
+  json["profile"] = profile_to_json(record.profile);
+  return json.dump(1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+JobRecord decode_job_record(std::string_view json) {
+  try {
+    const auto parsed = nlohmann::json::parse(json);
+    auto record = parsed.get<JobRecord>();
+    record.profile = profile_from_json(parsed.at("profile"));
+    return record;
+  } catch (const nlohmann::json::exception& error) {
+    throw Error(fmt::format("state \"{}\" is malformed: {}", kJobRecordState, error.what()));
+  }
+}
+
+}  // namespace limber
