@@ -1,0 +1,21 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+namespace limber::fitting {
+
+/// Writes the residuals at `x` and, unless it is null, their column-major Jacobian.
+using ResidualFunction = std::function<void(const double* x, double* residuals, double* jacobian)>;
+
+struct LeastSquares {
+  int num_residuals = 0;
+  ResidualFunction evaluate;
+  int max_iterations = 30;
+  double cost_tolerance = 1e-3;  ///< Stop once a step gains less.
+};
+
+/// Moves `x` to a local minimum of the sum of squared residuals, and returns that sum.
+double minimise(const LeastSquares& problem, std::vector<double>& x);
+
+}  // namespace limber::fitting

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "limber/fit/model.hpp"
+
+namespace limber {
+
+struct ThroughputModel::State {
+  PolluxParameters pollux;
+  double log_deviation = 0;
+};
+
+}  // namespace limber
