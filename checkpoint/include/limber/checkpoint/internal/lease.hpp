@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+
+#include "limber/base/error.hpp"
+#include "limber/base/internal/logger.hpp"
+#include "limber/base/internal/time.hpp"
+
+namespace limber {
+
+/// A later launch has taken the job directory over.
+class LeaseLost : public Error {
+ public:
+  using Error::Error;
+};
+
+/// One launch's right to a job directory, renewed by a thread of its own. Every launch has a
+/// higher generation than all before it.
+class Lease {
+ public:
+  /// For rank 0; creates the directory. Returns at once if the last launch is gone. Throws a
+  /// UsageError if it is alive, and waits up to `timeout` if it is frozen or its survivors are
+  /// still saving. Throws an Error when `cancelled` turns true.
+  static Lease acquire(const std::filesystem::path& job_directory, Seconds timeout,
+                       const Logger& logger, const std::function<bool()>& cancelled = {});
+
+  /// For the other ranks. Throws LeaseLost if a later generation exists.
+  static Lease join(const std::filesystem::path& job_directory, std::uint64_t generation);
+
+  Lease(Lease&& other) noexcept;
+  Lease& operator=(Lease&& other) noexcept;
+  ~Lease();
+
+  [[nodiscard]] std::uint64_t generation() const;
+
+  /// Whether a later generation has been seen. An atomic read.
+  [[nodiscard]] bool lost() const;
+
+ private:
+  class Keeper;
+  explicit Lease(std::unique_ptr<Keeper> keeper);
+
+  std::unique_ptr<Keeper> keeper_;
+};
+
+}  // namespace limber

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <set>
+
+#include "limber/base/internal/file_system.hpp"
+#include "limber/base/internal/logger.hpp"
+#include "limber/base/internal/time.hpp"
+#include "limber/checkpoint/internal/lease.hpp"
+#include "limber/checkpoint/internal/snapshot.hpp"
+
+namespace limber {
+
+struct StoreOptions {
+  int keep = 3;
+  std::uint64_t generation = 0;  ///< From the Lease.
+};
+
+/// The checkpoints of one job directory. The newest is that of the latest generation, then of the
+/// highest step, then the last saved.
+///
+/// Saves may run at once in several threads and processes, but not during this object's
+/// load_newest().
+class CheckpointStore {
+ public:
+  CheckpointStore(const std::filesystem::path& job_directory, StoreOptions options, Logger logger,
+                  FileSystem& files = FileSystem::real());
+
+  /// Throws an Error that names the directory unless a save could write there.
+  void check_writable();
+
+  /// The newest good checkpoint, wholly verified; nothing only if there is no checkpoint at all.
+  /// Warns about damaged ones. Throws if none is good, or on meeting a newer format.
+  std::optional<Snapshot> load_newest();
+
+  /// Commits a checkpoint atomically and durably, then prunes, and returns its folder. Throws
+  /// LeaseLost if a later generation exists, wherever in this call the process was frozen.
+  std::filesystem::path save(const Snapshot& snapshot);
+
+  /// For every rank that survives a lost peer, once in a generation. One of them, elected through
+  /// the directory, saves what `take` returns. The others wait until that is durable, and take
+  /// over if it dies, fails or outlasts `patience`. Returns the saved step.
+  std::int64_t save_as_survivor(const std::function<Snapshot()>& take, Seconds patience);
+
+ private:
+  class Workspace;
+
+  void create_generation_folder();
+  std::filesystem::path commit(const Snapshot& snapshot);
+  void prune(const std::filesystem::path& saved, const std::filesystem::path& trash);
+
+  std::filesystem::path directory_;
+  StoreOptions options_;
+  Logger logger_;
+  FileSystem* files_;
+  std::set<std::filesystem::path> damaged_;
+};
+
+}  // namespace limber

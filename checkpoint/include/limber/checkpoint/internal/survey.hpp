@@ -1,0 +1,38 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "limber/base/internal/file_system.hpp"
+#include "limber/checkpoint/internal/snapshot.hpp"
+
+namespace limber {
+
+enum class CheckpointHealth { kGood, kDamaged, kNewerFormat };
+
+struct CheckpointReport {
+  std::filesystem::path path;
+  std::uint64_t generation = 0;
+  std::int64_t step = 0;
+  CheckpointHealth health = CheckpointHealth::kGood;
+  std::string problem;      ///< Empty if it is good.
+  std::uint64_t bytes = 0;  ///< Of all states, if it is good.
+};
+
+struct SurveyOptions {
+  bool verify_all = false;  ///< Go on past the checkpoint that a job would resume from.
+  std::optional<std::string> only_state;  ///< Verify the others without keeping them in memory.
+};
+
+struct CheckpointSurvey {
+  std::vector<CheckpointReport> checkpoints;  ///< Newest first.
+  std::optional<Snapshot> newest;             ///< What a job would resume from.
+  std::string refusal;  ///< Why a job must not start, if there are checkpoints but no `newest`.
+};
+
+/// Verifies a job directory's checkpoints, changing nothing. A job may be saving and pruning.
+CheckpointSurvey survey_checkpoints(const std::filesystem::path& job_directory,
+                                    const SurveyOptions& options = {},
+                                    FileSystem& files = FileSystem::real());
+
+}  // namespace limber

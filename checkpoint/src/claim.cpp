@@ -1,0 +1,31 @@
+#include "claim.hpp"
+
+namespace limber::checkpoint {
+namespace {
+
+constexpr const char* kLockFile = "holder.lock";
+
+}  // namespace
+
+std::optional<FileLock> try_claim(const Path& folder,
+                                  const std::function<void(const Path&)>& furnish) {
+  FileSystem& files = FileSystem::real();
+  const Path draft = folder.parent_path() / unique_name("claim");
+  files.create_directory(draft);
+  try {
+    auto lock = FileLock::try_lock(draft / kLockFile, FileLock::Mode::kExclusive);
+    if (furnish) furnish(draft);
+    if (files.rename(draft, folder)) return lock;
+  } catch (...) {
+    files.discard(draft);
+    throw;
+  }
+  files.discard(draft);
+  return std::nullopt;
+}
+
+FileLock::State claim_state(const Path& folder) {
+  return FileLock::probe(folder / kLockFile, FileLock::Mode::kShared);
+}
+
+}  // namespace limber::checkpoint

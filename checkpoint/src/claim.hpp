@@ -1,0 +1,19 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "layout.hpp"
+#include "limber/base/internal/file_lock.hpp"
+
+// Elections through the file system: of all who claim a folder, exactly one gets it.
+namespace limber::checkpoint {
+
+/// Nothing if `folder` is taken. It appears already locked, and with what `furnish` put in it.
+std::optional<FileLock> try_claim(const Path& folder,
+                                  const std::function<void(const Path&)>& furnish = {});
+
+/// kHeld while the process that claimed `folder` exists, even frozen.
+FileLock::State claim_state(const Path& folder);
+
+}  // namespace limber::checkpoint

@@ -1,0 +1,146 @@
+#include "folder.hpp"
+
+#include <fmt/core.h>
+#include <xxhash.h>
+
+#include <algorithm>
+
+#include "limber/checkpoint/internal/manifest.hpp"
+
+namespace limber::checkpoint {
+namespace {
+
+constexpr const char* kManifestFile = "manifest.json";
+constexpr const char* kStatesFile = "states.bin";
+// Small enough that a piece is still in cache between being copied and being hashed.
+constexpr std::size_t kPieceBytes = std::size_t{256} << 10;
+
+class Checksum {
+ public:
+  Checksum() {
+    if (!state_) throw std::bad_alloc();
+    XXH3_64bits_reset(state_.get());
+  }
+  void add(std::span<const char> bytes) {
+    XXH3_64bits_update(state_.get(), bytes.data(), bytes.size());
+  }
+  [[nodiscard]] std::uint64_t value() const { return XXH3_64bits_digest(state_.get()); }
+
+ private:
+  std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state_{XXH3_createState(),
+                                                                  &XXH3_freeState};
+};
+
+/// A checkpoint whose shards are known to tile its files exactly, so that no length in the
+/// manifest can ask for more memory than the files hold.
+struct OpenFolder {
+  Manifest manifest;
+  std::map<std::string, std::unique_ptr<ReadableFile>> files;
+};
+
+Manifest read_manifest(FileSystem& files, const std::filesystem::path& folder) {
+  const auto file = files.open(folder / kManifestFile);
+  if (file->size() > kMaxManifestBytes) {
+    throw Error(
+        fmt::format("the manifest is longer than the limit of {} bytes", kMaxManifestBytes));
+  }
+  std::string text(file->size(), '\0');
+  file->read(text);
+  return decode_manifest(text);
+}
+
+OpenFolder open_folder(FileSystem& files, const std::filesystem::path& folder) {
+  OpenFolder open{.manifest = read_manifest(files, folder)};
+  std::map<std::string, std::uint64_t> ends;
+  for (const Manifest::State& state : open.manifest.states) {
+    for (const Manifest::Shard& shard : state.shards) {
+      auto& file = open.files[shard.file];
+      if (!file) file = files.open(folder / shard.file);
+      std::uint64_t& end = ends[shard.file];
+      if (shard.offset != end) {
+        throw Error(fmt::format("the manifest leaves a gap or an overlap in {}", shard.file));
+      }
+      if (shard.size > file->size() - end) {
+        throw Error(fmt::format("{} has {} bytes, too few for state \"{}\"", shard.file,
+                                file->size(), state.name));
+      }
+      end += shard.size;
+    }
+  }
+  for (const auto& [name, file] : open.files) {
+    if (file->size() != ends[name]) {
+      throw Error(fmt::format("{} has {} bytes instead of {}", name, file->size(), ends[name]));
+    }
+  }
+  return open;
+}
+
+/// Reads a shard and returns its checksum. Appends the bytes to `kept`, if given.
+std::uint64_t read_shard(ReadableFile& file, std::uint64_t size, std::string* kept) {
+  Checksum checksum;
+  std::string scratch;
+  std::string& buffer = kept != nullptr ? *kept : scratch;
+  buffer.reserve(kept != nullptr ? buffer.size() + size : 0);
+  while (size > 0) {
+    const std::size_t length = std::min<std::uint64_t>(size, kPieceBytes);
+    buffer.resize(kept != nullptr ? buffer.size() + length : length);
+    const std::span<char> piece = std::span(buffer).last(length);
+    file.read(piece);
+    checksum.add(piece);
+    size -= length;
+  }
+  return checksum.value();
+}
+
+}  // namespace
+
+void write_folder(FileSystem& files, const std::filesystem::path& folder,
+                  const Snapshot& snapshot) {
+  files.create_directory(folder);
+  const auto states_file = files.create(folder / kStatesFile);
+  Manifest manifest{.step = snapshot.step, .epoch = snapshot.epoch};
+  std::uint64_t offset = 0;
+  for (const auto& [name, bytes] : snapshot.states) {
+    Checksum checksum;
+    for (std::size_t at = 0; at < bytes.size(); at += kPieceBytes) {
+      const std::string_view piece = std::string_view(bytes).substr(at, kPieceBytes);
+      checksum.add(piece);
+      states_file->append(piece);
+    }
+    manifest.states.push_back({name, {{kStatesFile, offset, bytes.size(), checksum.value()}}});
+    offset += bytes.size();
+  }
+  const std::string text = encode_manifest(manifest);
+  if (text.size() > kMaxManifestBytes) {
+    throw Error(fmt::format("the manifest of {} states would pass the limit of {} bytes",
+                            manifest.states.size(), kMaxManifestBytes));
+  }
+  const auto manifest_file = files.create(folder / kManifestFile);
+  manifest_file->append(text);
+  // Syncing only now lets a journalling file system commit both files at once.
+  states_file->sync_and_close();
+  manifest_file->sync_and_close();
+  files.sync_directory(folder);
+}
+
+FolderContents read_folder(FileSystem& files, const std::filesystem::path& folder,
+                           const std::function<bool(const std::string&)>& wanted) {
+  const OpenFolder open = open_folder(files, folder);
+  FolderContents contents{.snapshot = {.step = open.manifest.step, .epoch = open.manifest.epoch}};
+  for (const Manifest::State& state : open.manifest.states) {
+    std::string* const kept = wanted(state.name) ? &contents.snapshot.states[state.name] : nullptr;
+    for (const Manifest::Shard& shard : state.shards) {
+      if (read_shard(*open.files.at(shard.file), shard.size, kept) != shard.checksum) {
+        throw Error(fmt::format("state \"{}\" does not match its checksum", state.name));
+      }
+      contents.bytes += shard.size;
+    }
+  }
+  return contents;
+}
+
+void check_folder_outline(FileSystem& files, const std::filesystem::path& folder) {
+  open_folder(files, folder);
+}
+
+}  // namespace limber::checkpoint

@@ -1,0 +1,258 @@
+#include "limber/checkpoint/internal/lease.hpp"
+
+#include <fcntl.h>
+
+#include <array>
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "claim.hpp"
+#include "layout.hpp"
+#include "limber/base/internal/check.hpp"
+#include "limber/base/internal/files.hpp"
+
+namespace limber {
+namespace {
+
+using checkpoint::Path;
+
+constexpr auto kRenewalInterval = std::chrono::milliseconds(100);
+constexpr auto kPollInterval = std::chrono::milliseconds(2);
+/// Enough silence to believe other evidence that a launch is over.
+constexpr Seconds kBriefSilence{1};
+
+constexpr const char* kPulseFile = "pulse";
+constexpr const char* kMembersFile = "members.lock";
+constexpr const char* kRetiredFolder = "retired";
+constexpr std::string_view kReleased = "released";
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  ::gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+/// Overwrites in place, which works on a full disk, and closes, which makes it visible over NFS.
+/// The first line is the beat and the second the holder.
+void write_pulse(const Path& folder, std::string_view beat) {
+  const std::string text = fmt::format("{:20}\nprocess {} on {}\n", beat, ::getpid(), host_name());
+  const Path path = folder / kPulseFile;
+  const Descriptor file(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
+  if (!file || ::write(file.get(), text.data(), text.size()) < 0) {
+    throw_system_error("write " + path.string());
+  }
+}
+
+std::string read_pulse(const Path& folder) {
+  try {
+    return read_small_file(folder / kPulseFile, 4096).value_or("");
+  } catch (const Error&) {
+    return "";  // A damaged pulse is a silent one, and must not block relaunches.
+  }
+}
+
+std::string holder_in(std::string_view pulse) {
+  pulse.remove_prefix(pulse.find('\n') + 1);
+  return std::string(pulse.substr(0, pulse.find('\n')));
+}
+
+/// How long a launch must have been watched, without a sign of life, before it is succeeded.
+Seconds required_wait(const Path& job_directory, std::uint64_t generation, std::string_view pulse,
+                      Seconds timeout) {
+  const Path folder = checkpoint::generation_folder(job_directory, generation);
+  const bool released = pulse.starts_with(kReleased);
+  if (!released && checkpoint::claim_state(folder) != FileLock::State::kFree) return timeout;
+
+  const Seconds brief = std::min(timeout, kBriefSilence);
+  if (FileLock::probe(folder / kMembersFile, FileLock::Mode::kExclusive) ==
+      FileLock::State::kHeld) {
+    const Path rescued = checkpoint::rescued_step_file(job_directory, generation);
+    return FileSystem::real().exists(rescued) ? brief : timeout;
+  }
+  // Some mounts keep locks to one host, so a free lock says little about a holder elsewhere.
+  const bool elsewhere = !pulse.empty() && !holder_in(pulse).ends_with(" on " + host_name());
+  return elsewhere && !released ? brief : Seconds(0);
+}
+
+void await_end_of(const Path& job_directory, std::uint64_t generation, Seconds timeout,
+                  const Logger& logger, const std::function<bool()>& cancelled) {
+  const Path folder = checkpoint::generation_folder(job_directory, generation);
+  const std::string first_pulse = read_pulse(folder);
+  const auto start = Clock::now();
+  bool announced = false;
+  while (true) {
+    const std::string pulse = read_pulse(folder);
+    const Seconds wait = required_wait(job_directory, generation, pulse, timeout);
+    if (wait == Seconds(0)) return;
+    const bool beating = pulse != first_pulse && !pulse.empty() && !pulse.starts_with(kReleased);
+    if (beating &&
+        !FileSystem::real().exists(checkpoint::rescue_folder(job_directory, generation))) {
+      throw UsageError(
+          fmt::format("{} is in use by a running job ({}); stop that job or choose "
+                      "another directory",
+                      job_directory.string(), holder_in(pulse)));
+    }
+    const Seconds waited = Clock::now() - start;
+    // However short the timeout, a live holder gets the time to beat.
+    if (waited >= std::max<Seconds>(wait, 3 * kRenewalInterval)) {
+      logger.warn("taking {} over from generation {} ({}), which has not ended after {:.1f} s",
+                  job_directory.string(), generation, holder_in(pulse), waited.count());
+      return;
+    }
+    if (waited > kBriefSilence && !std::exchange(announced, true)) {
+      logger.info("waiting up to {} s for the last launch in {} to end", timeout.count(),
+                  job_directory.string());
+    }
+    if (cancelled && cancelled()) {
+      throw Error(fmt::format("stopped while waiting for {}", job_directory.string()));
+    }
+    std::this_thread::sleep_for(kPollInterval);
+  }
+}
+
+/// The fence: from here on, no rename of an earlier generation can succeed.
+void retire_earlier_generations(const Path& job_directory, std::uint64_t generation) {
+  FileSystem& files = FileSystem::real();
+  const Path retired = checkpoint::generation_folder(job_directory, generation) / kRetiredFolder;
+  files.create_directory(retired);
+  for (const std::uint64_t earlier : checkpoint::list_generations(files, job_directory)) {
+    if (earlier >= generation) continue;
+    const Path folder = checkpoint::generation_folder(job_directory, earlier);
+    try {
+      std::ignore = files.rename(folder, retired / checkpoint::unique_name("generation"));
+    } catch (const Error&) {
+      if (files.exists(folder)) throw;
+    }
+  }
+}
+
+}  // namespace
+
+class Lease::Keeper {
+ public:
+  enum class Role { kHolder, kMember };
+
+  Keeper(Path job_directory, std::uint64_t generation, FileLock lock, Role role)
+      : job_directory_(std::move(job_directory)),
+        folder_(checkpoint::generation_folder(job_directory_, generation)),
+        generation_(generation),
+        lock_(std::move(lock)),
+        role_(role),
+        thread_([this] { keep(); }) {}
+
+  ~Keeper() {
+    {
+      const std::lock_guard lock(mutex_);
+      ending_ = true;
+    }
+    wake_.notify_one();
+    thread_.join();
+  }
+
+  [[nodiscard]] std::uint64_t generation() const { return generation_; }
+  [[nodiscard]] bool lost() const { return lost_.load(std::memory_order_relaxed); }
+
+ private:
+  void keep() {
+    // What a killed launch left may be large, so acquire() does not wait for its removal.
+    if (role_ == Role::kHolder) FileSystem::real().discard(folder_ / kRetiredFolder);
+    std::unique_lock lock(mutex_);
+    for (std::uint64_t beat = 1;
+         !wake_.wait_for(lock, kRenewalInterval, [this] { return ending_; }); ++beat) {
+      renew(std::to_string(beat));
+    }
+    renew(kReleased);
+  }
+
+  /// False if the disk failed, which the next renewal may outlive and the next save will report.
+  bool renew(std::string_view beat) {
+    try {
+      if (checkpoint::latest_generation(FileSystem::real(), job_directory_) > generation_) {
+        lost_ = true;
+      } else if (role_ == Role::kHolder) {
+        write_pulse(folder_, beat);
+      }
+      return true;
+    } catch (const Error&) {
+      return false;
+    }
+  }
+
+  const Path job_directory_;
+  const Path folder_;
+  const std::uint64_t generation_;
+  const FileLock lock_;
+  const Role role_;
+  std::atomic<bool> lost_ = false;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  bool ending_ = false;
+  std::thread thread_;
+};
+
+Lease Lease::acquire(const Path& job_directory, Seconds timeout, const Logger& logger,
+                     const std::function<bool()>& cancelled) {
+  require(timeout > Seconds(0), "the lease's timeout", timeout.count(), "be positive");
+  FileSystem& files = FileSystem::real();
+  const Path directory = std::filesystem::absolute(job_directory);
+  files.create_directories(directory);
+  files.create_directory(checkpoint::lease_folder(directory));
+  // A round is lost only to a rival that has just started, and whom the next round finds alive.
+  constexpr int kMaxRounds = 100;
+  for (int round = 0; round < kMaxRounds; ++round) {
+    const std::uint64_t previous = checkpoint::latest_generation(files, directory);
+    await_end_of(directory, previous, timeout, logger, cancelled);
+    const std::uint64_t generation = previous + 1;
+    auto lock = checkpoint::try_claim(checkpoint::generation_folder(directory, generation),
+                                      [](const Path& folder) { write_pulse(folder, "0"); });
+    // The name is also free if it was used and retired while this process was frozen.
+    if (!lock || checkpoint::latest_generation(files, directory) != generation) continue;
+    retire_earlier_generations(directory, generation);
+    return Lease(
+        std::make_unique<Keeper>(directory, generation, std::move(*lock), Keeper::Role::kHolder));
+  }
+  throw Error(fmt::format("cannot lease {}: other launches keep taking it", directory.string()));
+}
+
+Lease Lease::join(const Path& job_directory, std::uint64_t generation) {
+  const Path directory = std::filesystem::absolute(job_directory);
+  const Path members = checkpoint::generation_folder(directory, generation) / kMembersFile;
+  // A would-be successor's probe holds the lock for an instant, and NFS caches failed lookups.
+  const auto deadline = deadline_after(Seconds(60));
+  while (true) {
+    checkpoint::require_current(FileSystem::real(), directory, generation);
+    if (!FileSystem::real().exists(checkpoint::lease_folder(directory))) {
+      throw UsageError(
+          fmt::format("{} is not the directory that rank 0 uses; every rank must see "
+                      "the same one",
+                      directory.string()));
+    }
+    if (FileSystem::real().exists(members.parent_path())) {
+      if (auto lock = FileLock::try_lock(members, FileLock::Mode::kShared)) {
+        return Lease(std::make_unique<Keeper>(directory, generation, std::move(*lock),
+                                              Keeper::Role::kMember));
+      }
+    }
+    if (Clock::now() > deadline) {
+      throw Error(fmt::format("cannot join generation {} in {}", generation, directory.string()));
+    }
+    std::this_thread::sleep_for(kPollInterval);
+  }
+}
+
+Lease::Lease(std::unique_ptr<Keeper> keeper) : keeper_(std::move(keeper)) {}
+Lease::Lease(Lease&& other) noexcept = default;
+Lease& Lease::operator=(Lease&& other) noexcept = default;
+Lease::~Lease() = default;
+
+std::uint64_t Lease::generation() const {
+  return keeper_->generation();
+}
+
+bool Lease::lost() const {
+  return keeper_->lost();
+}
+
+}  // namespace limber

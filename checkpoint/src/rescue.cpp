@@ -1,0 +1,70 @@
+// The election among the survivors of a lost peer. Each round is a folder that one of them claims.
+
+#include <fmt/core.h>
+
+#include <charconv>
+#include <thread>
+
+#include "claim.hpp"
+#include "layout.hpp"
+#include "limber/base/internal/files.hpp"
+#include "limber/checkpoint/internal/store.hpp"
+
+namespace limber {
+namespace {
+
+using checkpoint::Path;
+
+std::optional<std::int64_t> read_step(const Path& path) {
+  const std::string text = read_small_file(path).value_or("");
+  std::int64_t step = 0;
+  if (std::from_chars(text.data(), text.data() + text.size(), step).ec != std::errc()) {
+    return std::nullopt;
+  }
+  return step;
+}
+
+}  // namespace
+
+std::int64_t CheckpointStore::save_as_survivor(const std::function<Snapshot()>& take,
+                                               Seconds patience) {
+  const Path rescue = checkpoint::rescue_folder(directory_, options_.generation);
+  const Path step_file = checkpoint::rescued_step_file(directory_, options_.generation);
+  // Every round is won by a different survivor, so each one's turn comes.
+  for (int round = 0;; ++round) {
+    const Path seat = rescue / std::to_string(round);
+    std::optional<FileLock> elected;
+    try {
+      create_generation_folder();
+      FileSystem::real().create_directory(rescue);
+      if (const auto step = read_step(step_file)) return *step;
+      elected = checkpoint::try_claim(seat);
+    } catch (const Error&) {
+      checkpoint::require_current(*files_, directory_, options_.generation);
+      throw;
+    }
+
+    if (elected) {
+      const Snapshot snapshot = take();
+      save(snapshot);
+      try {
+        replace_file(step_file, std::to_string(snapshot.step), {.durable = false});
+      } catch (const Error& error) {
+        logger_.warn("the other survivors will save again: {}", error.what());
+      }
+      return snapshot.step;
+    }
+
+    const auto start = Clock::now();
+    while (checkpoint::claim_state(seat) != FileLock::State::kFree && !read_step(step_file) &&
+           !FileSystem::real().exists(rescue / std::to_string(round + 1))) {
+      if (Clock::now() - start > patience) {
+        logger_.warn("the survivor elected to save has not finished in {} s", patience.count());
+        break;
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    }
+  }
+}
+
+}  // namespace limber
