@@ -1,21 +1,27 @@
+#include "limber/runtime/internal/read_job_record.hpp"
+
 #include <fmt/core.h>
 
 #include "limber/base/error.hpp"
-#include "limber/checkpoint/internal/survey.hpp"
-#include "limber/runtime/internal/job_record.hpp"
 
 namespace limber {
 
-JobRecord read_job_record(const std::filesystem::path& job_directory) {
-  const std::string state(kJobRecordState);
-  const CheckpointSurvey survey = survey_checkpoints(job_directory, {.only_state = state});
+JobRecord job_record_in(const CheckpointSurvey& survey,
+                        const std::filesystem::path& job_directory) {
   if (!survey.refusal.empty()) throw Error(survey.refusal);
   if (!survey.newest) throw Error(fmt::format("{} has no checkpoint", job_directory.string()));
-  if (!survey.newest->states.contains(state)) {
-    throw Error(fmt::format("checkpoint {} lacks the state \"{}\"",
-                            survey.checkpoints.back().path.string(), state));
+  const auto state = survey.newest->states.find(std::string(kJobRecordState));
+  if (state == survey.newest->states.end()) {
+    throw Error(fmt::format("the checkpoint of step {} in {} lacks the state \"{}\"",
+                            survey.newest->step, job_directory.string(), kJobRecordState));
   }
-  return decode_job_record(survey.newest->states.at(state));
+  return decode_job_record(state->second);
+}
+
+JobRecord read_job_record(const std::filesystem::path& job_directory) {
+  return job_record_in(
+      survey_checkpoints(job_directory, {.only_state = std::string(kJobRecordState)}),
+      job_directory);
 }
 
 }  // namespace limber

@@ -1,0 +1,22 @@
+#include <cstdio>
+#include <exception>
+
+#include "commands.hpp"
+#include "limber/base/error.hpp"
+#include "limber/base/internal/check.hpp"
+
+int main(int argc, char** argv) {
+  using namespace limber;
+  try {
+    const std::vector<cli::Command> commands = {
+        cli::inspect_command(),
+    };
+    const int code = cli::dispatch(commands, LIMBER_VERSION, argc, argv);
+    if (std::fflush(stdout) != 0) throw_system_error("write to standard output");
+    return code;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "limber: %s\n", error.what());
+    const bool usage = dynamic_cast<const UsageError*>(&error) != nullptr;
+    return usage ? exit_code::kBadUsage : exit_code::kFailed;
+  }
+}
