@@ -242,6 +242,16 @@ Lease Lease::join(const Path& job_directory, std::uint64_t generation) {
   }
 }
 
+std::optional<std::uint64_t> Lease::held_generation(const Path& job_directory) {
+  const std::uint64_t generation = checkpoint::latest_generation(FileSystem::real(), job_directory);
+  const Path folder = checkpoint::generation_folder(job_directory, generation);
+  if (read_pulse(folder).starts_with(kReleased) ||
+      checkpoint::claim_state(folder) == FileLock::State::kFree) {
+    return std::nullopt;
+  }
+  return generation;
+}
+
 Lease::Lease(std::unique_ptr<Keeper> keeper) : keeper_(std::move(keeper)) {}
 Lease::Lease(Lease&& other) noexcept = default;
 Lease& Lease::operator=(Lease&& other) noexcept = default;

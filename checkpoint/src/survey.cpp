@@ -79,4 +79,9 @@ CheckpointSurvey survey_checkpoints(const Path& job_directory, const SurveyOptio
                           job_directory.string()));
 }
 
+std::optional<std::int64_t> newest_checkpoint_step(const Path& job_directory) {
+  const auto ids = checkpoint::list_checkpoints(FileSystem::real(), job_directory);
+  return ids.empty() ? std::nullopt : std::optional(ids.front().step);
+}
+
 }  // namespace limber

@@ -4,6 +4,8 @@
 
 namespace limber::cli {
 
+Command run_command();
+Command resize_command();
 Command inspect_command();
 
 }  // namespace limber::cli

@@ -9,6 +9,8 @@ int main(int argc, char** argv) {
   using namespace limber;
   try {
     const std::vector<cli::Command> commands = {
+        cli::run_command(),
+        cli::resize_command(),
         cli::inspect_command(),
     };
     const int code = cli::dispatch(commands, LIMBER_VERSION, argc, argv);

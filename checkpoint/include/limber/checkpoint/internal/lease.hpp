@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 
 #include "limber/base/error.hpp"
 #include "limber/base/internal/logger.hpp"
@@ -29,6 +30,9 @@ class Lease {
 
   /// For the other ranks. Throws LeaseLost if a later generation exists.
   static Lease join(const std::filesystem::path& job_directory, std::uint64_t generation);
+
+  /// The generation whose rank 0 holds the directory, even frozen. Nothing if none does.
+  static std::optional<std::uint64_t> held_generation(const std::filesystem::path& job_directory);
 
   Lease(Lease&& other) noexcept;
   Lease& operator=(Lease&& other) noexcept;

@@ -35,4 +35,7 @@ CheckpointSurvey survey_checkpoints(const std::filesystem::path& job_directory,
                                     const SurveyOptions& options = {},
                                     FileSystem& files = FileSystem::real());
 
+/// The step of the newest checkpoint, good or not, which costs one look at the directory.
+std::optional<std::int64_t> newest_checkpoint_step(const std::filesystem::path& job_directory);
+
 }  // namespace limber

@@ -1,0 +1,186 @@
+#include "outlet.hpp"
+
+#include <poll.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <climits>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+namespace limber::cli {
+namespace {
+
+constexpr std::string_view kEraseLine = "\x1b[K";
+
+bool same_file(int first, int second) {
+  struct stat a{};
+  struct stat b{};
+  return ::fstat(first, &a) == 0 && ::fstat(second, &b) == 0 && a.st_dev == b.st_dev &&
+         a.st_ino == b.st_ino;
+}
+
+}  // namespace
+
+/// Shared with the writer thread, which a stalled reader can keep alive past the Outlet.
+class Outlet::Queue {
+ public:
+  void push(std::string_view text) {
+    const std::lock_guard lock(mutex_);
+    if (bytes_ == 0) last_progress_ = Clock::now();
+    // A batch of up to PIPE_BUF bytes stays whole even if other programs share the pipe.
+    if (batches_.empty() || batches_.back().size() + text.size() > PIPE_BUF) {
+      batches_.emplace_back();
+    }
+    batches_.back() += text;
+    bytes_ += text.size();
+    while (bytes_ > 2 * kCapacity && batches_.size() > 1) {
+      bytes_ -= batches_.front().size();
+      lost_ += batches_.front().size();
+      batches_.pop_front();
+    }
+    changed_.notify_one();
+  }
+
+  void close() {
+    const std::lock_guard lock(mutex_);
+    closed_ = true;
+    changed_.notify_one();
+  }
+
+  void write_until_closed(int descriptor) {
+    std::unique_lock lock(mutex_);
+    while (true) {
+      changed_.wait(lock, [this] { return closed_ || !batches_.empty(); });
+      if (closed_) return;
+      const std::string batch = std::move(batches_.front());
+      batches_.pop_front();
+      for (std::string_view rest = batch; !rest.empty();) {
+        lock.unlock();
+        const ssize_t written = write_some(descriptor, rest.substr(0, PIPE_BUF));
+        const bool reader_left = written < 0 && errno == EPIPE;
+        lock.lock();
+        const std::size_t done = written < 0 ? rest.size() : written;
+        if (written < 0 && !reader_left) lost_ += done;
+        rest.remove_prefix(done);
+        bytes_ -= done;
+        last_progress_ = Clock::now();
+      }
+    }
+  }
+
+  struct Status {
+    std::size_t bytes;
+    std::uint64_t lost;
+    Clock::time_point last_progress;
+  };
+  Status status() {
+    const std::lock_guard lock(mutex_);
+    return {bytes_, lost_, last_progress_};
+  }
+
+ private:
+  static ssize_t write_some(int descriptor, std::string_view bytes) {
+    while (true) {
+      const ssize_t written = ::write(descriptor, bytes.data(), bytes.size());
+      if (written >= 0 || (errno != EINTR && errno != EAGAIN)) return written;
+      pollfd writable{.fd = descriptor, .events = POLLOUT};
+      ::poll(&writable, 1, -1);
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::string> batches_;
+  std::size_t bytes_ = 0;  ///< With the batch that is being written.
+  std::uint64_t lost_ = 0;
+  Clock::time_point last_progress_;
+  bool closed_ = false;
+};
+
+Outlet::Outlet(int descriptor) : queue_(std::make_shared<Queue>()) {
+  std::thread([queue = queue_, descriptor] { queue->write_until_closed(descriptor); }).detach();
+}
+
+Outlet::~Outlet() {
+  queue_->close();
+}
+
+void Outlet::write(std::uint64_t source, std::string_view mark, std::string_view text) {
+  std::string bytes;
+  if (std::exchange(progress_showing_, false)) bytes += kEraseLine;
+  if (open_line_source_ != source) bytes.append(open_line_source_ != 0 ? "\n" : "").append(mark);
+  open_line_source_ = text.ends_with('\n') ? 0 : source;
+  queue_->push(bytes.append(text));
+}
+
+void Outlet::show_progress(std::string_view text) {
+  if (std::exchange(open_line_source_, 0) != 0) queue_->push("\n");
+  progress_showing_ = true;
+  queue_->push(text);
+}
+
+void Outlet::keep_progress() {
+  if (std::exchange(progress_showing_, false)) queue_->push("\n");
+}
+
+bool Outlet::full() const {
+  return queue_->status().bytes >= kCapacity;
+}
+
+bool Outlet::empty() const {
+  return queue_->status().bytes == 0;
+}
+
+Seconds Outlet::stalled_for() const {
+  const Queue::Status status = queue_->status();
+  return status.bytes == 0 ? Seconds(0) : Seconds(Clock::now() - status.last_progress);
+}
+
+std::uint64_t Outlet::lost_bytes() const {
+  return queue_->status().lost;
+}
+
+LineRelay::LineRelay(Outlet& outlet, Options options)
+    : outlet_(&outlet), options_(std::move(options)), source_(outlet.add_source()) {}
+
+void LineRelay::feed(std::string_view bytes) {
+  while (!bytes.empty()) {
+    std::size_t end = options_.progress ? bytes.find_first_of("\r\n") : bytes.find('\n');
+    if (end == std::string_view::npos) {
+      pending_ += bytes;
+      if (pending_.size() >= kMaxLine) pass_pending();
+      return;
+    }
+    if (bytes.substr(end, 2) == "\r\n") ++end;
+    pending_ += bytes.substr(0, end + 1);
+    bytes.remove_prefix(end + 1);
+    if (pending_.back() == '\r') {
+      outlet_->show_progress(std::exchange(pending_, {}));
+    } else {
+      pass_pending();
+    }
+  }
+}
+
+void LineRelay::finish() {
+  if (pending_.empty()) return;
+  if (!options_.mark.empty()) pending_ += '\n';
+  pass_pending();
+}
+
+void LineRelay::pass_pending() {
+  outlet_->write(source_, options_.mark, pending_);
+  pending_.clear();
+}
+
+Console::Console() : err_(STDERR_FILENO), terminal_(::isatty(STDERR_FILENO) != 0) {
+  if (!same_file(STDOUT_FILENO, STDERR_FILENO)) {
+    separate_out_ = std::make_unique<Outlet>(STDOUT_FILENO);
+  }
+}
+
+}  // namespace limber::cli

@@ -1,0 +1,178 @@
+#include "supervisor.hpp"
+
+#include <cmath>
+#include <csignal>
+
+#include "launch.hpp"
+#include "limber/checkpoint/internal/lease.hpp"
+#include "limber/checkpoint/internal/survey.hpp"
+#include "processes.hpp"
+#include "resize_channel.hpp"
+
+namespace limber::cli {
+namespace {
+
+/// Short, since the job's own lease still protects its checkpoints from a hasty second launcher.
+constexpr Seconds kFrozenLauncherTimeout{3};
+constexpr Seconds kFirstBackOff{0.1};
+constexpr Seconds kMaxBackOff{30};
+/// How long a stopped launcher waits for a reader that takes nothing.
+constexpr Seconds kLastOutputPatience{2};
+constexpr int kInterrupted = 128 + SIGINT;
+
+class Supervisor {
+ public:
+  Supervisor(const RunOptions& options, SignalInbox& signals)
+      : options_(options),
+        signals_(signals),
+        logger_(
+            [this, source = console_.err().add_source()](LogLevel, std::string_view message) {
+              console_.err().write(source, "limber: ", fmt::format("{}\n", message));
+            },
+            LogLevel::kInfo),
+        replicas_(options.replicas) {}
+
+  int run() {
+    int code = exit_code::kFailed;
+    try {
+      code = run_job();
+    } catch (const Error& error) {
+      kill_descendants();
+      logger_.error("{}", error.what());
+      if (dynamic_cast<const UsageError*>(&error) != nullptr) code = exit_code::kBadUsage;
+    }
+    flush_output();
+    return interrupts_ > 1 ? kInterrupted : code;
+  }
+
+ private:
+  int run_job() {
+    const Lease lease =
+        Lease::acquire(launcher_folder(options_.directory), kFrozenLauncherTimeout, logger_, {});
+    ResizeInbox resizes(options_.directory, lease.generation());
+    int code = exit_code::kStopped;
+    for (handle_signals(nullptr); !stopping_; handle_signals(nullptr)) {
+      const auto saved_before = newest_checkpoint_step(options_.directory);
+      code = run_launch(resizes);
+      handle_signals(nullptr);
+      if (stopping_ || !restart_may_help(code)) break;
+      if (lease.lost()) {
+        logger_.warn("not restarting: another `limber run` has taken the directory over");
+        break;
+      }
+      // Unequal rather than greater, since a job that fell back saves below a damaged checkpoint.
+      if (newest_checkpoint_step(options_.directory) != saved_before) stalled_restarts_ = 0;
+      if (!resizes.wanted() && !await_restart(code, resizes)) break;
+      code = exit_code::kStopped;
+    }
+    resizes.refuse(code == exit_code::kFinished ? "it finished first"
+                                                : fmt::format("it ended with code {}", code));
+    return code;
+  }
+
+  int run_launch(ResizeInbox& resizes) {
+    replicas_ = resizes.wanted().value_or(replicas_);
+    Launch launch(options_, replicas_, console_, logger_);
+    resizes.grant();
+    while (launch.running()) {
+      handle_signals(&launch);
+      if (!stopping_ && !resizes.wanted() && resizes.poll()) {
+        if (resizes.wanted() == replicas_) {
+          resizes.grant();
+        } else {
+          logger_.info("resizing from {} to {} replicas", replicas_, *resizes.wanted());
+          launch.stop(SIGTERM);
+        }
+      }
+      launch.advance(signal_descriptors());
+    }
+    return launch.finish();
+  }
+
+  /// Backs off and returns true, unless the job has used up its restarts.
+  bool await_restart(int code, ResizeInbox& resizes) {
+    if (restarts_ >= options_.max_restarts) {
+      if (restarts_ > 0) logger_.error("giving up after {} restarts (--max-restarts)", restarts_);
+      return false;
+    }
+    if (stalled_restarts_ >= options_.max_stalled_restarts) {
+      logger_.error("giving up: no progress was saved in {} restarts (--max-stalled-restarts)",
+                    stalled_restarts_);
+      return false;
+    }
+    const Seconds delay = std::min(kMaxBackOff, kFirstBackOff * std::exp2(stalled_restarts_++));
+    logger_.info("the job ended with code {}; restart {} of {} in {:.1f} s", code, ++restarts_,
+                 options_.max_restarts, delay.count());
+    const auto deadline = deadline_after(delay);
+    while (!stopping_ && !resizes.poll() && Clock::now() < deadline) await_signals(10);
+    return true;
+  }
+
+  /// Returns whether there was a request to stop.
+  bool handle_signals(Launch* launch) {
+    bool asked = false;
+    for (const int signal : signals_.take()) {
+      if (signal == SIGTSTP) {
+        logger_.info("a job is not suspended; Ctrl-C saves and stops it");
+        continue;
+      }
+      asked = true;
+      const bool first = !std::exchange(stopping_, true);
+      if (launch == nullptr) continue;
+      launch->stop(signal);
+      if (signal == SIGINT && ++interrupts_ > 1) launch->kill_after(Seconds(1));
+      if (first) {
+        logger_.info("stopping once the job has saved{}",
+                     signal == SIGINT ? "; a second Ctrl-C ends it at once" : "");
+      }
+    }
+    return asked;
+  }
+
+  [[nodiscard]] std::vector<pollfd> signal_descriptors() const {
+    std::vector<pollfd> descriptors;
+    signals_.watch(descriptors);
+    return descriptors;
+  }
+
+  bool await_signals(int milliseconds) {
+    std::vector<pollfd> descriptors = signal_descriptors();
+    ::poll(descriptors.data(), descriptors.size(), milliseconds);
+    return handle_signals(nullptr);
+  }
+
+  /// Like any program, waits for its reader for as long as nobody asks it to stop.
+  void flush(const Outlet& outlet) {
+    while (!outlet.empty() && !(stopping_ && outlet.stalled_for() > kLastOutputPatience)) {
+      const bool was_stopping = stopping_;
+      if (await_signals(1) && was_stopping && !outlet.empty()) return;
+    }
+  }
+
+  void flush_output() {
+    console_.err().keep_progress();
+    flush(console_.out());
+    std::uint64_t lost = console_.err().lost_bytes();
+    if (&console_.out() != &console_.err()) lost += console_.out().lost_bytes();
+    if (lost > 0) logger_.warn("{} bytes of output were dropped: nothing would take them", lost);
+    flush(console_.err());
+  }
+
+  const RunOptions& options_;
+  SignalInbox& signals_;
+  Console console_;
+  Logger logger_;
+  int replicas_;
+  int restarts_ = 0;
+  int stalled_restarts_ = 0;  ///< Since the job last saved progress.
+  int interrupts_ = 0;
+  bool stopping_ = false;
+};
+
+}  // namespace
+
+int supervise(const RunOptions& options, SignalInbox& signals) {
+  return Supervisor(options, signals).run();
+}
+
+}  // namespace limber::cli
