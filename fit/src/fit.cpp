@@ -1,82 +1,163 @@
 #include "limber/fit/fit.hpp"
 
-#include <ceres/jet.h>
+#include <fmt/core.h>
 
-#include <array>
-#include <cmath>
+#include <algorithm>
+#include <map>
 
-#include "least_squares.hpp"
-#include "limber/base/error.hpp"
-#include "model_state.hpp"
+#include "corrections.hpp"
+#include "estimate.hpp"
+#include "gaps.hpp"
 
 namespace limber {
+namespace fitting {
 namespace {
 
-constexpr int kSize = 7;
-constexpr double kDeviation = 0.03;
-using Dual = ceres::Jet<double, kSize>;
+constexpr std::size_t kMostRows = 20'000;  // more would only cost time and memory
+constexpr std::size_t kSearchRows = 96;
+constexpr std::size_t kFolds = 5;
+constexpr std::size_t kWorstRows = 5;
 
-struct Timing {
-  ProfileKey key;
-  bool reduced;
-  double seconds;
-};
+constexpr double kStrongEvidence = 6;  // in -2 log evidence: odds of 20 to 1
 
-std::vector<Timing> timings_of(const ProfileTable& table) {
-  std::vector<Timing> timings;
-  const auto add = [&](const ProfileKey& key, bool reduced, double sum, std::int64_t count) {
-    if (count > 0 && sum > 0) timings.push_back({key, reduced, sum / static_cast<double>(count)});
-  };
-  for (const auto& [key, row] : table) {
-    add(key, false, row.accum_step_time, row.accum_count);
-    add(key, true, row.optim_step_time, row.optim_count);
-    if (row.optim_sync_time > 0) {
-      add(key, false, row.optim_step_time - row.optim_sync_time, row.optim_count);
-    }
+constexpr double kUsualRowDeviation = 0.07;
+constexpr double kRowsToShowDeviation = 3;
+constexpr double kDeviationPerDoubling = 0.05;
+
+// The deviation of a normal error that covers as many rows as the real errors do.
+double row_deviation(const Estimate& estimate, const Corrections& corrections,
+                     const TimedRows& rows) {
+  std::vector<double> errors;
+  for (const TimedRow& row : rows) {
+    if (!row.optim) continue;
+    const Factors factors = corrections.at(row.shape.allocation, row.key.local_bsz);
+    const double predicted = step_times(estimate.terms, row.shape, factors).optim;
+    errors.push_back(std::abs(std::log(predicted) - row.optim.log_seconds));
   }
-  return timings;
+  if (errors.empty()) return kUsualRowDeviation;
+  const auto count = static_cast<double>(errors.size());
+  // Among few rows, the 90th percentile would be the one outlier.
+  const double shown = count < 20 ? quantile(errors, 0.5) / 0.674 : quantile(errors, 0.9) / 1.645;
+  return std::sqrt(
+      (count * shown * shown + kRowsToShowDeviation * std::pow(kUsualRowDeviation, 2)) /
+      (estimate.optim_freedom + kRowsToShowDeviation));
 }
 
-Dual log_time(const std::array<Dual, kSize>& p, const Timing& timing) {
-  const Dual compute = p[0] + p[1] * static_cast<double>(timing.key.local_bsz);
-  if (!timing.reduced || timing.key.num_replicas == 1) return log(compute);
-  const int first = timing.key.num_nodes > 1 ? 2 : 4;
-  const Dual network = p[first] + p[first + 1] * (timing.key.num_replicas - 2.0);
-  const Dual gamma = 1.0 + 9.0 * p[6] / (1.0 + p[6]);
-  return log(compute) + log(1.0 + pow(network / compute, gamma)) / gamma;
+ThroughputModel fit_rows(TimedRows rows, ModelKind kind) {
+  TimedRows few = thin_out(rows, kSearchRows);
+  balance_weights(few);
+  balance_weights(rows);
+
+  Form form = make_form(ModelKind::kPollux, rows);
+  const Estimate rough_pollux = estimate_afresh(form, few);
+  Estimate estimate =
+      few.size() < rows.size() ? refine(form, rows, {}, rough_pollux) : rough_pollux;
+  ThroughputModel::State state{.kind = kind, .pollux = to_pollux(estimate.terms)};
+
+  if (kind == ModelKind::kDefault) {
+    // The further terms stay neutral where the rows clearly do without them. Only they can use a
+    // measured update time, so the two fits of such rows cannot be compared.
+    const Form extended = make_form(kind, rows);
+    const Estimate rough = estimate_afresh(extended, few);
+    if (rough.surprise < rough_pollux.surprise + kStrongEvidence ||
+        std::ranges::any_of(rows, [](const TimedRow& row) { return bool{row.compute_part}; })) {
+      form = extended;
+      estimate = rough;
+    }
+    state.corrections = correct_batches(estimate.terms, rows);
+    estimate = refine(form, rows, state.corrections, estimate);
+    state.corrections = correct_batches(estimate.terms, rows);
+  }
+  state.terms = estimate.terms;
+  state.measured = measured_range(rows);
+  // Taken before allocations are corrected, because it has to hold for those never measured.
+  state.uncertainty = {row_deviation(estimate, state.corrections, rows), kDeviationPerDoubling,
+                       estimate.log_covariance};
+  if (kind == ModelKind::kDefault) correct_allocations(state.terms, rows, state.corrections);
+  return ThroughputModel(std::move(state));
+}
+
+RowError compare(const ThroughputModel& model, const TimedRow& row) {
+  const Allocation allocation = row.shape.allocation;
+  if (!row.optim) {
+    return {row.key, row.accum.seconds(), model.accum_step_time(allocation, row.key.local_bsz)};
+  }
+  return {row.key, row.optim.seconds(), model.optim_step_time(allocation, row.key.local_bsz)};
+}
+
+double relative_error(const RowError& row) {
+  return std::abs(row.predicted / row.measured - 1);
+}
+
+bool inside_interval(const ThroughputModel& model, const TimedRow& row) {
+  const RowError error = compare(model, row);
+  const auto [low, high] = model.optim_step_interval(row.shape.allocation, row.key.local_bsz);
+  // An accumulation step is held to the optimizer step's relative width.
+  const double scaled = error.measured / error.predicted *
+                        model.optim_step_time(row.shape.allocation, row.key.local_bsz);
+  return low <= scaled && scaled <= high;
+}
+
+// Cross-validates. Given enough allocations it leaves out whole ones, since a row is easily
+// guessed from its neighbours and people ask about allocations that they have not tried.
+LeftOutError left_out_error(const TimedRows& rows, ModelKind kind) {
+  std::map<Allocation, std::size_t> allocations;
+  for (const TimedRow& row : rows) allocations.emplace(row.shape.allocation, allocations.size());
+  LeftOutError result{.whole_allocations = allocations.size() >= 2 * kFolds};
+
+  for (std::size_t fold = 0; fold < std::min(kFolds, rows.size()); ++fold) {
+    TimedRows seen;
+    TimedRows unseen;
+    for (std::size_t i = 0; i < rows.size(); ++i) {
+      const std::size_t unit = result.whole_allocations ? allocations[rows[i].shape.allocation] : i;
+      (unit % kFolds == fold ? unseen : seen).push_back(rows[i]);
+    }
+    const ThroughputModel model = fit_rows(std::move(seen), kind);
+    for (const TimedRow& row : unseen) {
+      result.mean_error += relative_error(compare(model, row));
+      result.coverage += inside_interval(model, row) ? 1 : 0;
+    }
+  }
+  result.mean_error /= static_cast<double>(rows.size());
+  result.coverage /= static_cast<double>(rows.size());
+  return result;
+}
+
+void add_errors(const TimedRows& rows, FitResult& result) {
+  std::vector<RowError> errors;
+  errors.reserve(rows.size());
+  for (const TimedRow& row : rows) {
+    errors.push_back(compare(result.model, row));
+    result.mean_error += relative_error(errors.back()) / static_cast<double>(rows.size());
+  }
+  const auto miss = [](const RowError& row) {
+    return std::max(row.predicted / row.measured, row.measured / row.predicted);
+  };
+  result.worst_rows.resize(std::min(kWorstRows, errors.size()));
+  std::ranges::partial_sort_copy(errors, result.worst_rows, std::greater(), miss, miss);
 }
 
 }  // namespace
+}  // namespace fitting
 
-FitResult fit_model(const ProfileTable& table, const FitOptions& /*options*/) {
-  const std::vector<Timing> timings = timings_of(table);
-  if (timings.empty()) throw Error("cannot fit a model: the profile has no timed step");
-  const double time = std::log(timings.front().seconds / 2);
-  const double batch = std::log(static_cast<double>(timings.front().key.local_bsz));
-  const std::vector<double> prior{time, time - batch, time, time - 3, time - 2, time - 4, -2};
-
-  const int size = static_cast<int>(timings.size()) + kSize;
-  const auto evaluate = [&](const double* x, double* residuals, double* jacobian) {
-    int row = 0;
-    const auto emit = [&](const Dual& residual) {
-      for (int i = 0; jacobian && i < kSize; ++i) jacobian[i * size + row] = residual.v[i];
-      residuals[row++] = residual.a;
-    };
-    std::array<Dual, kSize> parameters;
-    for (int i = 0; i < kSize; ++i) {
-      parameters[i] = exp(Dual(x[i], i));
-      emit((Dual(x[i], i) - prior[i]) / 2.0);
-    }
-    for (const Timing& timing : timings) {
-      emit((log_time(parameters, timing) - std::log(timing.seconds)) / kDeviation);
-    }
-  };
-  std::vector<double> p = prior;
-  const double cost = fitting::minimise({size, evaluate}, p);
-  for (double& value : p) value = std::exp(value);
-  return {ThroughputModel(ThroughputModel::State{
-      {p[0], p[1], p[2], p[3], p[4], p[5], 1 + 9 * p[6] / (1 + p[6])},
-      kDeviation * std::sqrt(1 + cost / static_cast<double>(timings.size()))})};
+FitResult fit_model(const ProfileTable& table, const FitOptions& options) {
+  using namespace fitting;
+  std::vector<std::string> notes;
+  TimedRows rows = timed_rows(table, notes);
+  if (rows.size() > kMostRows) {
+    notes.push_back(
+        fmt::format("fitted an even sample of {} of the {} rows", kMostRows, rows.size()));
+    rows = thin_out(rows, kMostRows);
+  }
+  FitResult result{.model = fit_rows(rows, options.kind),
+                   .rows_used = std::ssize(rows),
+                   .gaps = find_gaps(rows),
+                   .notes = std::move(notes)};
+  add_errors(rows, result);
+  if (options.report_left_out && rows.size() >= 3) {
+    result.left_out = left_out_error(rows, options.kind);
+  }
+  return result;
 }
 
 }  // namespace limber

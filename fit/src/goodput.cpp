@@ -13,6 +13,7 @@ namespace {
 constexpr std::int64_t kMaxMicroBatches = std::numeric_limits<int>::max();
 constexpr std::int64_t kExhaustiveSizes = 256;
 constexpr int kGridPoints = 48;
+constexpr double kFinestSpacing = 1e-3;
 constexpr double kTie = 1e-12;  // goodputs that differ by this share differ only by rounding
 
 std::int64_t ceil_div(std::int64_t numerator, std::int64_t denominator) {
@@ -89,8 +90,6 @@ class PlanSearch {
   }
 
  private:
-  static constexpr double kFinestSpacing = 1e-3;
-
   // Tries sizes spaced geometrically, and returns their relative spacing.
   double try_grid(std::int64_t low, std::int64_t high) {
     const double ratio =
@@ -199,6 +198,27 @@ BatchPlan best_plan(const ThroughputModel& model, Allocation allocation, const B
   validate(limits);
   validate(noise);
   return PlanSearch(model, allocation, limits, noise).run();
+}
+
+ScalingPlan plan_scaling(const ThroughputModel& model, const std::vector<Allocation>& allocations,
+                         const BatchLimits& limits, std::optional<GradientNoise> noise,
+                         const ScalingOptions& options) {
+  require(!allocations.empty(), "the number of allocations", 0, "be at least 1");
+  require(options.min_return >= 0 && options.min_return <= 1, "min_return", options.min_return,
+          "be from 0 to 1");
+  const double alone = best_plan(model, {1, 1}, limits, noise).goodput;
+  ScalingPlan scaling;
+  for (const Allocation allocation : allocations) {
+    const BatchPlan plan = best_plan(model, allocation, limits, noise);
+    scaling.allocations.push_back({allocation, plan, plan.goodput / alone});
+  }
+  // Comparing all with all looks past a dip, such as the first step onto a second node.
+  const auto profit = [&](const AllocationPlan& row) {
+    return row.speedup - options.min_return * row.allocation.num_replicas;
+  };
+  scaling.last_paying =
+      std::ranges::max_element(scaling.allocations, {}, profit) - scaling.allocations.begin();
+  return scaling;
 }
 
 }  // namespace limber

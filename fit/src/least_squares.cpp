@@ -35,4 +35,20 @@ double minimise(const LeastSquares& problem, std::vector<double>& x) {
   return cost;
 }
 
+Curvature curvature_at(const LeastSquares& problem, const std::vector<double>& x) {
+  const Eigen::Index size = std::ssize(x);
+  Eigen::VectorXd residuals(problem.num_residuals);
+  Eigen::MatrixXd jacobian(problem.num_residuals, size);
+  problem.evaluate(x.data(), residuals.data(), jacobian.data());
+
+  const Eigen::MatrixXd normal = jacobian.transpose() * jacobian;
+  const Eigen::LDLT<Eigen::MatrixXd> factors(normal);
+  const Eigen::MatrixXd inverse = factors.solve(Eigen::MatrixXd::Identity(size, size));
+  const Eigen::VectorXd leverages = (jacobian * inverse).cwiseProduct(jacobian).rowwise().sum();
+  return {residuals.squaredNorm(),
+          factors.vectorD().array().log().sum(),
+          {inverse.data(), inverse.data() + inverse.size()},
+          {leverages.begin(), leverages.end()}};
+}
+
 }  // namespace limber::fitting

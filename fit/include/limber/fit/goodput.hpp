@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "limber/fit/model.hpp"
 
@@ -47,5 +49,26 @@ BatchPlan evaluate_plan(const ThroughputModel& model, Allocation allocation,
 /// beyond. Impossible limits are a UsageError.
 BatchPlan best_plan(const ThroughputModel& model, Allocation allocation, const BatchLimits& limits,
                     std::optional<GradientNoise> noise);
+
+struct ScalingOptions {
+  /// An added replica pays if it brings this share of what one replica achieves alone.
+  double min_return = 0.25;
+};
+
+struct AllocationPlan {
+  Allocation allocation;
+  BatchPlan plan;
+  double speedup = 0;  ///< Goodput over that of the best plan for one replica.
+};
+
+struct ScalingPlan {
+  std::vector<AllocationPlan> allocations;  ///< In the order given.
+  std::size_t last_paying = 0;  ///< The one beyond which more replicas stop paying, as an index.
+};
+
+/// The best plan for each of at least one allocation.
+ScalingPlan plan_scaling(const ThroughputModel& model, const std::vector<Allocation>& allocations,
+                         const BatchLimits& limits, std::optional<GradientNoise> noise,
+                         const ScalingOptions& options = {});
 
 }  // namespace limber

@@ -1,0 +1,189 @@
+#include "fit_commands.hpp"
+
+#include <algorithm>
+#include <filesystem>
+#include <memory>
+#include <nlohmann/json.hpp>
+
+#include "fit_inputs.hpp"
+#include "limber/base/internal/check.hpp"
+#include "limber/base/internal/files.hpp"
+#include "limber/fit/fit.hpp"
+
+namespace limber::cli {
+namespace {
+
+using nlohmann::json;
+
+struct FitArguments {
+  std::vector<std::string> inputs;
+  std::optional<std::string> output;
+  std::string model = "default";
+  bool json = false;
+};
+
+struct PredictArguments {
+  std::string model;
+  std::string configs;
+};
+
+void print_terms(const ThroughputModel& model) {
+  for (const ModelTerm& term : model.terms()) {
+    fmt::print("  {:<18} {:>10.4g} {:<9}  {}\n", term.name, term.value, term.unit, term.meaning);
+  }
+}
+
+void print_errors(const FitResult& fit) {
+  fmt::print("\nMean error of the step time\n  {:5.1f}% on the fitted rows\n",
+             100 * fit.mean_error);
+  if (fit.left_out) {
+    fmt::print("  {:5.1f}% on {} left out of the fit; {:.0f}% were inside their 90% interval\n",
+               100 * fit.left_out->mean_error,
+               fit.left_out->whole_allocations ? "whole allocations" : "rows",
+               100 * fit.left_out->coverage);
+  } else {
+    fmt::print("  Rows cannot be left out of the fit to check it: that takes at least 3.\n");
+  }
+  fmt::print("\nWorst rows\n  nodes  replicas  local batch  measured s  predicted s     error\n");
+  for (const auto& [key, measured, predicted] : fit.worst_rows) {
+    fmt::print("  {:>5}  {:>8}  {:>11}  {:>10.4g}  {:>11.4g}  {:>+7.1f}%\n", key.num_nodes,
+               key.num_replicas, key.local_bsz, measured, predicted,
+               100 * (predicted / measured - 1));
+  }
+}
+
+void print_fit(const FitResult& fit) {
+  const bool pollux = fit.model.kind() == ModelKind::kPollux;
+  fmt::print("{} model, fitted on {} row{}\n", pollux ? "Pollux's" : "The default", fit.rows_used,
+             fit.rows_used == 1 ? "" : "s");
+  print_terms(fit.model);
+  if (!pollux) {
+    fmt::print("\nPollux's model of the same rows\n");
+    print_terms(ThroughputModel(fit.model.pollux()));
+  }
+  print_errors(fit);
+  if (!fit.gaps.empty()) fmt::print("\nWhat the data cannot tell, so that the model assumes it\n");
+  for (const DataGap& gap : fit.gaps) {
+    fmt::print("  - {}\n    To settle it, {}.\n", gap.unknown, gap.measurement);
+  }
+}
+
+json fit_to_json(const FitResult& fit, const std::vector<std::string>& notes) {
+  const json model = json::parse(encode_model(fit.model));
+  json root{{"kind", model["kind"]},
+            {"pollux", model["pollux"]},
+            {"rows_used", fit.rows_used},
+            {"mean_error", fit.mean_error},
+            {"left_out", nullptr},
+            {"gaps", json::array()},
+            {"notes", notes}};
+  for (const ModelTerm& term : fit.model.terms()) {
+    root["terms"].push_back({{"name", term.name},
+                             {"value", term.value},
+                             {"unit", term.unit},
+                             {"meaning", term.meaning}});
+  }
+  if (fit.left_out) {
+    root["left_out"] = {{"mean_error", fit.left_out->mean_error},
+                        {"coverage", fit.left_out->coverage},
+                        {"whole_allocations", fit.left_out->whole_allocations}};
+  }
+  for (const RowError& row : fit.worst_rows) {
+    root["worst_rows"].push_back({{"num_nodes", row.key.num_nodes},
+                                  {"num_replicas", row.key.num_replicas},
+                                  {"local_bsz", row.key.local_bsz},
+                                  {"measured", row.measured},
+                                  {"predicted", row.predicted}});
+  }
+  for (const DataGap& gap : fit.gaps) {
+    root["gaps"].push_back({{"unknown", gap.unknown}, {"measurement", gap.measurement}});
+  }
+  return root;
+}
+
+// The model replaces what is at that path, which must not cost anyone their timings or a device.
+void check_output(const std::string& output, const std::vector<std::string>& inputs) {
+  std::error_code absent;
+  const auto status = std::filesystem::status(output, absent);
+  const std::string shown = fmt::format("\"{}\"", output);
+  require(!output.empty() && (!exists(status) || is_regular_file(status)), "--output", shown,
+          "be a regular file");
+  const auto is_output = [&](const std::string& input) {
+    return std::filesystem::equivalent(input, output, absent);
+  };
+  require(std::ranges::none_of(inputs, is_output), "--output", shown, "not be one of the inputs");
+}
+
+int fit(const FitArguments& arguments) {
+  require(arguments.model == "default" || arguments.model == "pollux", "--model",
+          fmt::format("\"{}\"", arguments.model), "be default or pollux");
+  if (arguments.output) check_output(*arguments.output, arguments.inputs);
+  std::vector<std::string> notes;
+  const FitResult result =
+      fit_model(load_profile(arguments.inputs, notes),
+                {.kind = arguments.model == "pollux" ? ModelKind::kPollux : ModelKind::kDefault,
+                 .report_left_out = true});
+  notes.insert(notes.end(), result.notes.begin(), result.notes.end());
+  if (arguments.output) {
+    // Through any symbolic link, which a rename onto it would replace.
+    replace_file(std::filesystem::weakly_canonical(*arguments.output), encode_model(result.model));
+  }
+
+  if (arguments.json) {
+    fmt::print("{}\n",
+               fit_to_json(result, notes).dump(2, ' ', false, json::error_handler_t::replace));
+  } else {
+    print_notes(notes);
+    print_fit(result);
+  }
+  return exit_code::kFinished;
+}
+
+int predict(const PredictArguments& arguments) {
+  const ThroughputModel model = load_model(arguments.model);
+  std::vector<std::string> notes;
+  const std::vector<ProfileKey> keys = load_keys(arguments.configs, notes);
+  print_notes(notes);
+  fmt::print("num_nodes,num_replicas,local_bsz,step_time,low,high\n");
+  for (const auto& [nodes, replicas, local_bsz] : keys) {
+    const Interval interval = model.optim_step_interval({nodes, replicas}, local_bsz);
+    fmt::print("{},{},{},{:.6g},{:.6g},{:.6g}\n", nodes, replicas, local_bsz,
+               model.optim_step_time({nodes, replicas}, local_bsz), interval.low, interval.high);
+  }
+  return exit_code::kFinished;
+}
+
+}  // namespace
+
+Command fit_command() {
+  const auto arguments = std::make_shared<FitArguments>();
+  return {.name = "fit",
+          .summary = "Fit a model of step time to jobs or to tables of timings",
+          .example =
+              "limber fit runs/mnist --output model.json\n"
+              "limber fit timings.csv more.tsv --model pollux --json",
+          .arguments = {{"INPUT", &arguments->inputs,
+                         "Job directories, or tables with the columns num_nodes, num_replicas, "
+                         "local_bsz, step_time and optionally sync_time (- for standard input)",
+                         true},
+                        {"-o,--output", &arguments->output, "Write the model to this JSON file"},
+                        {"--model", &arguments->model,
+                         "default, or pollux for the seven published parameters"},
+                        {"--json", &arguments->json, "Print one JSON object"}},
+          .run = [arguments] { return fit(*arguments); }};
+}
+
+Command predict_command() {
+  const auto arguments = std::make_shared<PredictArguments>();
+  return {.name = "predict",
+          .summary = "Print a model's step times in seconds, with 90% intervals, as CSV",
+          .example = "limber predict model.json configs.csv",
+          .arguments = {{"MODEL", &arguments->model, "A model file from limber fit", true},
+                        {"CONFIGS", &arguments->configs,
+                         "A table with the columns num_nodes, num_replicas and local_bsz (- for "
+                         "standard input)",
+                         true}},
+          .run = [arguments] { return predict(*arguments); }};
+}
+
+}  // namespace limber::cli

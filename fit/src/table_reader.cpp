@@ -1,0 +1,275 @@
+#include "table_reader.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "limber/base/error.hpp"
+
+namespace limber::tables {
+namespace {
+
+constexpr int kHeaderSearchRecords = 200;
+constexpr std::size_t kMostListed = 8;
+constexpr std::string_view kDigits = "0123456789";
+
+bool next_tidy(RecordReader& reader, Record& record) {
+  if (!reader.next(record)) return false;
+  std::ranges::for_each(record.cells, tidy);
+  return true;
+}
+
+std::string listed(const std::vector<std::string>& cells) {
+  std::vector<std::string> shown;
+  for (std::size_t i = 0; i < std::min(cells.size(), kMostListed); ++i) {
+    shown.push_back(tables::quoted(cells[i]));
+  }
+  return fmt::format("{}{}", fmt::join(shown, ", "), cells.size() > kMostListed ? ", ..." : "");
+}
+
+struct Header {
+  Record record;
+  Layout layout;
+  char separator = ',';
+};
+
+// The first line that names all needed columns, or else the one that names most.
+Header find_header(const TextSource& source, Needs needs) {
+  Header best;
+  const auto rank = [](const Layout& layout, std::int64_t line) {
+    const bool complete = layout.known > 0 && !layout.missing;
+    return std::tuple(complete, complete ? -line : 0, layout.known);
+  };
+  for (const char separator : {',', ';', '\t', '|', ' '}) {
+    RecordReader reader(source.preview(), separator);
+    Record record;
+    for (int i = 0; i < kHeaderSearchRecords && next_tidy(reader, record); ++i) {
+      const Layout layout(record, needs);
+      // A title's words can spell every column, but in a header they are the majority.
+      if (separator == ' ' && std::ssize(layout.others) >= layout.known) continue;
+      if (rank(layout, record.line) > rank(best.layout, best.record.line)) {
+        best = {record, layout, separator};
+      }
+      if (!layout.missing) break;
+    }
+  }
+  if (best.layout.known == 0) {
+    throw UsageError(fmt::format(
+        "{}: a line near the top must name the columns num_nodes, num_replicas{}",
+        source.preview().peek() == TextSource::kEnd ? "there is no text" : "there is no header",
+        needs == Needs::kKeys ? " and local_bsz" : ", local_bsz and step_time"));
+  }
+  return best;
+}
+
+// Judged by the numbers at the top of the table. Only "1,024" and its like depend on it.
+char find_decimal_mark(const TextSource& source, const Header& header) {
+  std::set<char> proven;
+  bool has_comma = false;
+  RecordReader reader(source.preview(), header.separator);
+  for (Record record; next_tidy(reader, record);) {
+    if (record.line <= header.record.line) continue;
+    for (const auto& place : header.layout.places) {
+      if (!place || place->index >= record.cells.size()) continue;
+      const std::string& cell = record.cells[place->index];
+      const std::string_view number(cell.data(), cell.find_last_of(kDigits) + 1);
+      if (!parse_number(number, '.')) continue;
+      has_comma = has_comma || number.find(',') != std::string_view::npos;
+      if (const char mark = proven_decimal_mark(number)) proven.insert(mark);
+    }
+  }
+  if (!proven.empty()) return proven.size() == 1 ? *proven.begin() : '\0';
+  // Spreadsheets separate with semicolons where the comma is the decimal mark.
+  if (header.separator == ';') return has_comma ? ',' : '\0';
+  return has_comma ? '\0' : '.';
+}
+
+}  // namespace
+
+Layout::Layout(const Record& header, Needs needs) : width(header.cells.size()) {
+  for (std::size_t index = 0; index < width; ++index) {
+    const std::string& cell = header.cells[index];
+    const std::optional<Heading> heading = parse_heading(cell);
+    if (!heading) {
+      if (!is_missing(cell)) others.push_back(cell);
+    } else if (needs == Needs::kTimings || heading->column <= kLocalBatch) {
+      if (has(heading->column)) repeated = heading->column;
+      places[heading->column] = Place{index, heading->unit};
+      ++known;
+    }
+  }
+  if (needs == Needs::kTimings && !has_counters() && !has(kStepTime)) {
+    missing = has(kOptimStepTime) ? kOptimCount : has(kOptimCount) ? kOptimStepTime : kStepTime;
+  }
+  if (needs == Needs::kTimings && has_counters() && has(kAccumCount) != has(kAccumStepTime)) {
+    missing = has(kAccumCount) ? kAccumStepTime : kAccumCount;
+  }
+  if (!has(kLocalBatch)) missing = kLocalBatch;
+  if (!has(kPlacement) && !has(kReplicas)) missing = kReplicas;
+  if (!has(kPlacement) && !has(kNodes)) missing = kNodes;
+}
+
+TableReader::TableReader(std::istream& input, Needs needs) : needs_(needs) {
+  TextSource source(input);
+  const Header header = find_header(source, needs);
+  adopt_header(header.record);
+  decimal_mark_ = find_decimal_mark(source, header);
+  records_.emplace(std::move(source), header.separator);
+  while (record_.line < header_line_ && records_->next(record_)) {
+  }
+}
+
+void TableReader::adopt_header(const Record& header) {
+  layout_ = Layout(header, needs_);
+  header_line_ = header.line;
+  if (layout_.missing) {
+    throw UsageError(fmt::format("line {}: the column {} is missing; the header has {}",
+                                 header.line, column_name(*layout_.missing), listed(header.cells)));
+  }
+  if (layout_.repeated) {
+    throw UsageError(fmt::format("line {}: two columns name {}, but only one may", header.line,
+                                 column_name(*layout_.repeated)));
+  }
+}
+
+bool TableReader::next() {
+  while (next_tidy(*records_, record_)) {
+    if (record_.open_quote) {
+      throw UsageError(fmt::format("line {}: a quote is never closed", record_.line));
+    }
+    if (!is_data_row()) continue;
+    const auto last =
+        std::ranges::find_if_not(record_.cells.rbegin(), record_.cells.rend(), &std::string::empty);
+    if (const std::size_t cells = record_.cells.rend() - last; cells > layout_.width) {
+      throw UsageError(
+          fmt::format("line {} has {} cells, but the header has {}; a cell that holds the "
+                      "separator needs quotes",
+                      record_.line, cells, layout_.width));
+    }
+    ++data_rows_;
+    return true;
+  }
+  if (data_rows_ == 0) {
+    throw UsageError(
+        fmt::format("there are no data rows under the header on line {}", header_line_));
+  }
+  return false;
+}
+
+bool TableReader::is_data_row() {
+  const std::string& first = record_.cells.front();
+  const bool comment = first.starts_with('#') && !is_missing(first) && first.back() != '!' &&
+                       first.find_first_not_of(kDigits, 1) != std::string::npos;
+  const std::string_view batch = text(kLocalBatch);
+  if (!comment && !batch.empty() && kDigits.find(batch.front()) != std::string_view::npos) {
+    // Nearly every row ends here. A numbered caption lacks the other keys.
+    if (has_value(kReplicas) || has_value(kPlacement)) return true;
+  }
+  if (std::ranges::all_of(record_.cells, is_missing) || take_units_row()) return false;
+  if (Layout(record_, needs_).known >= 2 && !(comment && Layout(record_, needs_).missing)) {
+    adopt_header(record_);  // of a further table, joined to the first
+    return false;
+  }
+  if (!comment && !is_caption()) return true;
+  if (captions_++ == 0) first_caption_line_ = record_.line;
+  return false;
+}
+
+bool TableReader::take_units_row() {
+  const auto has_digit = [](const std::string& cell) {
+    return cell.find_first_of(kDigits) != std::string::npos;
+  };
+  if (std::ranges::any_of(record_.cells, has_digit)) return false;
+  const auto is_unit = [](const std::string& cell) { return parse_unit(cell).has_value(); };
+  if (std::ranges::none_of(record_.cells, is_unit)) return false;
+  for (int index = kStepTime; index < kNumColumns; ++index) {
+    const auto column = static_cast<Column>(index);
+    if (!has_value(column)) continue;
+    std::optional<Unit>& unit = layout_.places[column]->unit;
+    const std::optional<Unit> stated = parse_unit(text(column));
+    if (!stated || (unit && unit != stated)) refuse(column, "be the column's unit of time");
+    unit = stated;
+  }
+  return true;
+}
+
+// A line of words alone, or a row of totals.
+bool TableReader::is_caption() const {
+  const auto label = std::ranges::find_if_not(record_.cells, is_missing);
+  const std::string letters = letters_of(*label);
+  for (const char* total :
+       {"total", "totals", "grandtotal", "subtotal", "sum", "mean", "average"}) {
+    if (letters == total) return true;
+  }
+  // A data row with the wrong separator is one cell too, but it is mostly digits.
+  const auto digits = std::ranges::count_if(letters, [](char c) { return c >= '0' && c <= '9'; });
+  const bool wordy = letters.front() > '9' || 2 * digits < std::ssize(letters);
+  const auto is_number = [](const std::string& cell) {
+    return parse_number(cell, '.').has_value();
+  };
+  return wordy && (std::all_of(label + 1, record_.cells.end(), is_missing) ||
+                   std::ranges::none_of(record_.cells, is_number));
+}
+
+std::string_view TableReader::text(Column column) const {
+  const auto& place = layout_.places[column];
+  if (!place || place->index >= record_.cells.size()) return {};
+  return record_.cells[place->index];
+}
+
+std::int64_t TableReader::whole(Column column, std::int64_t least, std::int64_t most) const {
+  const std::string_view cell = text(column);
+  char mark = decimal_mark_;
+  if (is_ambiguous(cell) && (mark == 0 || needs_ == Needs::kKeys) && !cell.ends_with("000")) {
+    mark = cell[cell.size() - 4] == '.' ? ',' : '.';  // 1,024 is whole only as thousands
+  } else if (is_ambiguous(cell) && mark == 0) {
+    refuse(column, "be written without a thousands mark, which here could be a decimal mark");
+  }
+  const std::optional<double> value = parse_number(cell, mark == 0 ? '.' : mark);
+  if (!value || *value != std::floor(*value)) refuse(column, "be a whole number");
+  if (*value < static_cast<double>(least)) refuse(column, fmt::format("be at least {}", least));
+  if (*value > static_cast<double>(most)) refuse(column, fmt::format("be at most {}", most));
+  return static_cast<std::int64_t>(*value);
+}
+
+double TableReader::seconds(Column column) const {
+  const std::string_view cell = text(column);
+  const std::string_view number = cell.substr(0, cell.find_last_of("0123456789.") + 1);
+  std::optional<Unit> unit = layout_.places[column]->unit;
+  if (number.size() < cell.size()) {
+    const std::optional<Unit> own = parse_unit(cell.substr(number.size()));
+    if (!own) refuse(column, "be a number");
+    if (unit && unit != own) refuse(column, "be in the unit of its heading");
+    unit = own;
+  }
+  if (decimal_mark_ == 0 && is_ambiguous(number)) {
+    refuse(column, "have one more decimal, or no mark: it could be a fraction or thousands");
+  }
+  const auto [exponent, multiple] = unit.value_or(Unit{});
+  const auto value = parse_number(number, decimal_mark_ == 0 ? '.' : decimal_mark_, exponent);
+  if (!value) refuse(column, "be a number");
+  if (*value < 0) refuse(column, "not be negative");
+  if (*value > 1e30) refuse(column, "be at most 1e30");
+  return *value * multiple;
+}
+
+void TableReader::refuse(Column column, std::string_view rule) const {
+  const std::string_view cell = text(column);
+  throw UsageError(fmt::format("line {}: {} is {}, but must {}", record_.line, column_name(column),
+                               cell.empty() ? "empty" : tables::quoted(cell), rule));
+}
+
+std::vector<std::string> TableReader::notes() const {
+  std::vector<std::string> notes;
+  if (!layout_.others.empty()) notes.push_back("ignored the columns " + listed(layout_.others));
+  if (captions_ > 0) {
+    notes.push_back(fmt::format("ignored {} of comments, captions or totals, from line {}",
+                                captions_ == 1 ? "1 line" : fmt::format("{} lines", captions_),
+                                first_caption_line_));
+  }
+  return notes;
+}
+
+}  // namespace limber::tables

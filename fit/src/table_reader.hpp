@@ -1,0 +1,75 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <istream>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "table_cells.hpp"
+#include "table_records.hpp"
+
+namespace limber::tables {
+
+enum class Needs { kKeys, kTimings };
+
+/// Where a header puts each known column.
+struct Layout {
+  struct Place {
+    std::size_t index = 0;
+    std::optional<Unit> unit;
+  };
+
+  Layout() = default;
+  Layout(const Record& header, Needs needs);
+
+  [[nodiscard]] bool has(Column column) const { return places[column].has_value(); }
+  [[nodiscard]] bool has_counters() const { return has(kOptimCount) && has(kOptimStepTime); }
+
+  std::array<std::optional<Place>, kNumColumns> places;
+  std::size_t width = 0;
+  int known = 0;
+  std::optional<Column> missing;
+  std::optional<Column> repeated;
+  std::vector<std::string> others;  ///< The headings that name no known column.
+};
+
+/// Finds a table's separator, header and decimal mark, then walks its data rows.
+class TableReader {
+ public:
+  TableReader(std::istream& input, Needs needs);
+
+  /// Moves to the next data row. False at the end; throws there if there was no row at all.
+  bool next();
+
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+  [[nodiscard]] std::string_view text(Column column) const;
+  [[nodiscard]] bool has_value(Column column) const { return !is_missing(text(column)); }
+  [[nodiscard]] std::int64_t whole(Column column, std::int64_t least, std::int64_t most) const;
+  [[nodiscard]] double seconds(Column column) const;
+
+  /// Throws "line 5: local_bsz is "12B", but must " and the rule.
+  [[noreturn]] void refuse(Column column, std::string_view rule) const;
+
+  /// The columns and lines that were passed over so far.
+  [[nodiscard]] std::vector<std::string> notes() const;
+
+ private:
+  void adopt_header(const Record& header);
+  bool is_data_row();
+  bool take_units_row();
+  [[nodiscard]] bool is_caption() const;
+
+  Needs needs_;
+  Layout layout_;
+  std::optional<RecordReader> records_;
+  Record record_;
+  std::int64_t header_line_ = 0;
+  char decimal_mark_ = 0;  // 0 while nothing settles it
+  std::int64_t data_rows_ = 0;
+  std::int64_t captions_ = 0;
+  std::int64_t first_caption_line_ = 0;
+};
+
+}  // namespace limber::tables

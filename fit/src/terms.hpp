@@ -1,0 +1,133 @@
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <string_view>
+
+#include "limber/fit/model.hpp"
+
+namespace limber::fitting {
+
+// The model's terms and its formula. Model files hold the terms by name, so neither a name nor
+// its place in the formula may change. Pollux's model is the case of nine terms left neutral.
+enum Term {
+  kFixedTime,
+  kSampleTime,
+  kSaturation,
+  kUpdateTime,
+  kComputeContention,
+  kStragglerShare,
+  kIntraTime,
+  kIntraReplicaTime,
+  kInterTime,
+  kInterReplicaTime,
+  kTreeTime,
+  kRingShare,
+  kLinkContention,
+  kTwoNodeFactor,
+  kThreeNodeFactor,
+  kOverlap,
+  kNumTerms
+};
+
+template <class T>
+using Terms = std::array<T, kNumTerms>;
+
+struct TermInfo {
+  std::string_view name;
+  std::string_view pollux_name;  ///< Empty if Pollux's model lacks the term.
+  std::string_view unit;
+  std::string_view meaning;
+  double neutral = 0;  ///< The value at which it has no effect.
+  double least = 0;
+  double most = 1e30;
+};
+
+inline constexpr Terms<TermInfo> kTermInfo{{
+    {"fixed_time", "alpha_c", "s", "compute time of the smallest micro-batch"},
+    {"sample_time", "beta_c", "s/sample", "compute time per sample"},
+    {"saturation", "", "", "how well small batches hide in the fixed time (1: not)", 1, 1, 3},
+    {"update_time", "", "s", "the optimizer's update"},
+    {"compute_contention", "", "", "added share of compute per doubling of replicas on a node"},
+    {"straggler_share", "", "", "wait for the slowest replica, as a share of compute"},
+    {"intra_time", "alpha_r", "s", "reduction between two replicas on one node"},
+    {"intra_replica_time", "beta_r", "s/replica", "its growth per further replica"},
+    {"inter_time", "alpha_n", "s", "reduction between two replicas across nodes"},
+    {"inter_replica_time", "beta_n", "s/replica", "its growth per further replica"},
+    {"tree_time", "", "s", "its growth per doubling of nodes"},
+    {"ring_share", "", "", "growth of a replica's traffic in a large ring (1: it doubles)"},
+    {"link_contention", "", "", "added share of traffic time per doubling of replicas on a node"},
+    {"two_node_factor", "", "", "traffic time when two nodes share one path", 1, 1e-30},
+    {"three_node_factor", "", "", "traffic time when three nodes are all neighbours", 1, 1e-30},
+    {"overlap", "gamma", "", "how well compute hides the reduction (1: not)", 1, 1, 10},
+}};
+
+/// What the formula needs of an allocation and a local batch, worked out once.
+struct Shape {
+  Shape(Allocation where, std::int64_t local_bsz)
+      : allocation(where),
+        batch(static_cast<double>(local_bsz)),
+        crowding(std::log2(static_cast<double>(where.num_replicas) / where.num_nodes)),
+        tree_depth(std::log2(where.num_nodes / 2.0)),
+        slowest(std::sqrt(std::log(where.num_replicas))) {}
+
+  Allocation allocation;
+  double batch;
+  double crowding;
+  double tree_depth;
+  double slowest;  ///< How the expected maximum of the replicas' times grows with their number.
+};
+
+/// Factors for what measurements at a batch size or an allocation showed beyond the terms.
+struct Factors {
+  double compute = 1;
+  double network = 1;
+};
+
+template <class T>
+struct StepTimes {
+  T compute;  ///< An accumulation step.
+  T update;
+  T network;
+  T optim;
+};
+
+/// (a^power + b^power)^(1/power): the sum at power 1, and towards the larger as power grows.
+template <class T>
+T blend(const T& a, const T& b, const T& power) {
+  using std::exp;
+  using std::log;
+  const T& larger = a < b ? b : a;
+  const T& smaller = a < b ? a : b;
+  if (!(smaller > 0.0)) return larger;
+  return larger * exp(log(1.0 + exp(power * log(smaller / larger))) / power);
+}
+
+template <class T>
+T network_time(const Terms<T>& t, const Shape& shape) {
+  const auto [nodes, replicas] = shape.allocation;
+  if (replicas == 1) return T(0.0);
+  const double further = replicas - 2.0;
+  const T ring = 1.0 + t[kRingShare] * (further / replicas);  // 2(K - 1) / K at a share of 1
+  if (nodes == 1) return t[kIntraTime] * ring + t[kIntraReplicaTime] * further;
+
+  T traffic = t[kInterTime] * ring * (1.0 + t[kLinkContention] * shape.crowding);
+  if (nodes == 2) traffic *= t[kTwoNodeFactor];
+  if (nodes == 3) traffic *= t[kThreeNodeFactor];
+  return traffic + t[kTreeTime] * shape.tree_depth + t[kInterReplicaTime] * further;
+}
+
+/// T is double, or a dual number that carries derivatives.
+template <class T>
+StepTimes<T> step_times(const Terms<T>& t, const Shape& shape, Factors factors) {
+  const T slowdown = (1.0 + t[kComputeContention] * shape.crowding) * factors.compute;
+  const T compute =
+      blend<T>(t[kFixedTime], t[kSampleTime] * shape.batch, t[kSaturation]) * slowdown;
+  const T update = t[kUpdateTime] * slowdown;
+  const T network = network_time(t, shape) * factors.network;
+  const T straggling = compute * t[kStragglerShare] * shape.slowest;
+  return {compute, update, network, blend(compute, network, t[kOverlap]) + straggling + update};
+}
+
+}  // namespace limber::fitting
