@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <condition_variable>
@@ -79,15 +80,18 @@ Seconds required_wait(const Path& job_directory, std::uint64_t generation, std::
 void await_end_of(const Path& job_directory, std::uint64_t generation, Seconds timeout,
                   const Logger& logger, const std::function<bool()>& cancelled) {
   const Path folder = checkpoint::generation_folder(job_directory, generation);
-  const std::string first_pulse = read_pulse(folder);
+  std::string last_pulse = read_pulse(folder);
+  int beats = 0;
   const auto start = Clock::now();
   bool announced = false;
   while (true) {
     const std::string pulse = read_pulse(folder);
     const Seconds wait = required_wait(job_directory, generation, pulse, timeout);
     if (wait == Seconds(0)) return;
-    const bool beating = pulse != first_pulse && !pulse.empty() && !pulse.starts_with(kReleased);
-    if (beating &&
+    if (pulse != last_pulse && !pulse.empty() && !pulse.starts_with(kReleased)) ++beats;
+    last_pulse = pulse;
+    // One beat may be the last of a holder that is being killed.
+    if (beats >= 2 &&
         !FileSystem::real().exists(checkpoint::rescue_folder(job_directory, generation))) {
       throw UsageError(
           fmt::format("{} is in use by a running job ({}); stop that job or choose "
@@ -96,7 +100,7 @@ void await_end_of(const Path& job_directory, std::uint64_t generation, Seconds t
     }
     const Seconds waited = Clock::now() - start;
     // However short the timeout, a live holder gets the time to beat.
-    if (waited >= std::max<Seconds>(wait, 3 * kRenewalInterval)) {
+    if (waited >= std::max<Seconds>(wait, 5 * kRenewalInterval)) {
       logger.warn("taking {} over from generation {} ({}), which has not ended after {:.1f} s",
                   job_directory.string(), generation, holder_in(pulse), waited.count());
       return;
@@ -158,25 +162,26 @@ class Lease::Keeper {
   void keep() {
     // What a killed launch left may be large, so acquire() does not wait for its removal.
     if (role_ == Role::kHolder) FileSystem::real().discard(folder_ / kRetiredFolder);
+    // Members are many and only read, so they spare a shared file system.
+    const auto interval = role_ == Role::kHolder ? kRenewalInterval : 5 * kRenewalInterval;
     std::unique_lock lock(mutex_);
-    for (std::uint64_t beat = 1;
-         !wake_.wait_for(lock, kRenewalInterval, [this] { return ending_; }); ++beat) {
+    for (std::uint64_t beat = 1; !wake_.wait_for(lock, interval, [this] { return ending_; });
+         ++beat) {
       renew(std::to_string(beat));
     }
     renew(kReleased);
   }
 
-  /// False if the disk failed, which the next renewal may outlive and the next save will report.
-  bool renew(std::string_view beat) {
+  void renew(std::string_view beat) {
     try {
-      if (checkpoint::latest_generation(FileSystem::real(), job_directory_) > generation_) {
+      const auto generations = checkpoint::list_generations(FileSystem::real(), job_directory_);
+      if (!generations.empty() && std::ranges::max(generations) > generation_) {
         lost_ = true;
       } else if (role_ == Role::kHolder) {
         write_pulse(folder_, beat);
       }
-      return true;
     } catch (const Error&) {
-      return false;
+      return;  // The disk may recover by the next renewal; if not, the next save reports it.
     }
   }
 

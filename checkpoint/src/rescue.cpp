@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <charconv>
 #include <thread>
 
@@ -58,11 +59,12 @@ std::int64_t CheckpointStore::save_as_survivor(const std::function<Snapshot()>& 
     const auto start = Clock::now();
     while (checkpoint::claim_state(seat) != FileLock::State::kFree && !read_step(step_file) &&
            !FileSystem::real().exists(rescue / std::to_string(round + 1))) {
-      if (Clock::now() - start > patience) {
+      const Seconds waited = Clock::now() - start;
+      if (waited > patience) {
         logger_.warn("the survivor elected to save has not finished in {} s", patience.count());
         break;
       }
-      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+      std::this_thread::sleep_for(std::clamp(waited / 10, Seconds(0.002), Seconds(0.2)));
     }
   }
 }

@@ -37,9 +37,14 @@ class CheckpointStore::Workspace {
         path_(checkpoint::generation_folder(store.directory_, store.options_.generation) /
               checkpoint::unique_name("save")) {
     store.create_generation_folder();
-    files_.create_directory(path_);
-    checkpoint::require_current(files_, store.directory_, store.options_.generation);
     files_.create_directory(checkpoint::checkpoints_folder(store.directory_));
+    files_.create_directory(path_);
+    try {
+      checkpoint::require_current(files_, store.directory_, store.options_.generation);
+    } catch (const Error&) {
+      files_.discard(path_);
+      throw;
+    }
   }
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;

@@ -17,7 +17,7 @@ namespace {
 
 constexpr int kSignalBase = 128;  // A shell reports death by signal N as this plus N.
 constexpr int kTickMilliseconds = 50;
-/// After this long without reading, a reader no longer holds the ranks back.
+/// The longest that a reader may hold the ranks back at a stretch.
 constexpr Seconds kReaderPatience{5};
 
 bool is_stop_signal(int signal) {
@@ -102,8 +102,8 @@ bool Launch::running() const {
 
 // A slow reader slows the ranks and loses nothing, but never stands between them and a save.
 bool Launch::held_back(const Stream& stream) const {
-  const Outlet& outlet = stream.relay.outlet();
-  return !kill_deadline_ && outlet.full() && outlet.stalled_for() < kReaderPatience;
+  const std::optional<Seconds> full_for = stream.relay.outlet().full_for();
+  return !kill_deadline_ && full_for && *full_for < kReaderPatience;
 }
 
 bool Launch::relay_some(Stream& stream) {

@@ -31,6 +31,7 @@ class Outlet::Queue {
   void push(std::string_view text) {
     const std::lock_guard lock(mutex_);
     if (bytes_ == 0) last_progress_ = Clock::now();
+    if (bytes_ < kCapacity && bytes_ + text.size() >= kCapacity) full_since_ = Clock::now();
     // A batch of up to PIPE_BUF bytes stays whole even if other programs share the pipe.
     if (batches_.empty() || batches_.back().size() + text.size() > PIPE_BUF) {
       batches_.emplace_back();
@@ -76,10 +77,11 @@ class Outlet::Queue {
     std::size_t bytes;
     std::uint64_t lost;
     Clock::time_point last_progress;
+    Clock::time_point full_since;
   };
   Status status() {
     const std::lock_guard lock(mutex_);
-    return {bytes_, lost_, last_progress_};
+    return {bytes_, lost_, last_progress_, full_since_};
   }
 
  private:
@@ -98,6 +100,7 @@ class Outlet::Queue {
   std::size_t bytes_ = 0;  ///< With the batch that is being written.
   std::uint64_t lost_ = 0;
   Clock::time_point last_progress_;
+  Clock::time_point full_since_;
   bool closed_ = false;
 };
 
@@ -127,8 +130,10 @@ void Outlet::keep_progress() {
   if (std::exchange(progress_showing_, false)) queue_->push("\n");
 }
 
-bool Outlet::full() const {
-  return queue_->status().bytes >= kCapacity;
+std::optional<Seconds> Outlet::full_for() const {
+  const Queue::Status status = queue_->status();
+  if (status.bytes < kCapacity) return std::nullopt;
+  return Clock::now() - status.full_since;
 }
 
 bool Outlet::empty() const {

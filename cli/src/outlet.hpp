@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -33,7 +34,8 @@ class Outlet {
   /// Moves past the progress line, if one is showing.
   void keep_progress();
 
-  [[nodiscard]] bool full() const;
+  /// For how long the waiting text has been above the capacity, if it is.
+  [[nodiscard]] std::optional<Seconds> full_for() const;
   [[nodiscard]] bool empty() const;
   /// For how long the reader has taken nothing of what is waiting.
   [[nodiscard]] Seconds stalled_for() const;
