@@ -1,0 +1,12 @@
+find_package(Boost 1.74 REQUIRED)
+find_package(Gloo REQUIRED)
+find_package(hwy REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(sodium REQUIRED IMPORTED_TARGET libsodium)
+
+limber_add_library(collective PUBLIC limber::base
+                   PRIVATE Boost::headers gloo hwy::hwy nlohmann_json::nlohmann_json
+                           PkgConfig::sodium)
+# Highway includes blend.cpp again, by name, for each instruction set.
+target_include_directories(limber_collective PRIVATE src)

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "limber/collective/internal/control_plane.hpp"
+
+namespace limber {
+
+inline constexpr std::string_view kReductionTag = "step.reduce";
+
+/// What a reduction learnt on the way. Every rank gets the same bits.
+struct Reduction {
+  double weight = 0;     ///< Of all micro-batches on all ranks. If 0, there is no mean.
+  double mean_sqr = 0;   ///< |mean|². Not finite if any element of the mean is not.
+  double scatter = 0;    ///< Σ weight·|gradient − mean|² over the micro-batches.
+  int parts = 0;         ///< Micro-batches whose weight is above 0.
+  bool flagged = false;  ///< Whether any rank raised its flag.
+};
+
+/// One rank's gradient, with the accumulator behind it.
+class GradientBuffer {
+ public:
+  GradientBuffer() = default;
+  GradientBuffer(const GradientBuffer&) = delete;
+  GradientBuffer& operator=(const GradientBuffer&) = delete;
+  virtual ~GradientBuffer() = default;
+
+  [[nodiscard]] virtual std::span<float> values() = 0;
+  /// The memory that this rank holds for it.
+  [[nodiscard]] virtual std::size_t bytes() const = 0;
+  virtual void zero() = 0;
+
+  /// Sets the micro-batch aside for the next reduction. With weight 0 it is not even read.
+  virtual void accumulate(double weight) = 0;
+  virtual void discard_accumulated() = 0;
+
+  /// Collective. Replaces the values by the weighted mean of every rank's micro-batches.
+  virtual Reduction reduce(double weight, bool flag) = 0;
+};
+
+/// The data plane for host memory: in place within a node, and through Gloo between nodes.
+class Reducer {
+ public:
+  /// Collective.
+  Reducer(ControlPlane& plane, bool shared_memory, const Logger& log);
+  ~Reducer();
+
+  /// Collective. The buffer starts zeroed, and must not outlive the reducer.
+  std::unique_ptr<GradientBuffer> allocate(std::size_t size);
+
+ private:
+  struct Impl;
+  class Buffer;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace limber

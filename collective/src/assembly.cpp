@@ -1,0 +1,311 @@
+#include "assembly.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "handshake.hpp"
+#include "host.hpp"
+#include "rendezvous.hpp"
+
+namespace limber {
+namespace {
+
+using Kind = GroupFailure::Kind;
+
+// A rank that is told to stop waits this long for its peers, so that they can stop together.
+constexpr Seconds kCancelGrace{2};
+constexpr Seconds kPollInterval{0.02};
+// Rank 0's deadline comes first, because only it knows who is missing.
+constexpr Seconds kJoinerSlack{5};
+
+struct Hello {
+  int size = 0;
+  std::string node;
+  std::string address;
+  std::uint16_t port = 0;  // where it waits for its node's ranks, should it lead them
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hello, size, node, address, port)
+
+struct Welcome {
+  std::uint64_t generation = 0;
+  std::vector<int> leaders;
+  std::vector<std::string> addresses;
+  std::vector<std::uint16_t> ports;
+  double heartbeat_timeout = 0;
+  double collective_timeout = 0;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Welcome, generation, leaders, addresses, ports,
+                                   heartbeat_timeout, collective_timeout)
+
+std::string name_ranks(const std::vector<int>& ranks) {
+  constexpr std::size_t kMostNamed = 32;
+  const std::size_t named = std::min(ranks.size(), kMostNamed);
+  return fmt::format("rank{} {}{}", ranks.size() == 1 ? "" : "s",
+                     fmt::join(ranks.data(), ranks.data() + named, ", "),
+                     named < ranks.size() ? fmt::format(" and {} more", ranks.size() - named) : "");
+}
+
+class Assembly {
+ public:
+  Assembly(const GroupOptions& options, Transport& transport, const Logger& log)
+      : options_(options), transport_(transport), log_(log) {}
+
+  Membership run() {
+    try {
+      options_.rank == 0 ? gather_ranks() : join();
+      transport_.stop_listening();
+      return std::move(membership_);
+    } catch (const GroupFailure& failure) {
+      if (membership_.parent) transport_.send(*membership_.parent, to_frame(failure));
+      for (const auto& [rank, link] : membership_.children)
+        transport_.send(link, to_frame(failure));
+      transport_.shut_down(deadline_after(Seconds(1)));
+      throw;
+    }
+  }
+
+ private:
+  [[nodiscard]] bool expired() const { return Clock::now() > deadline_; }
+
+  // Waits briefly for an event, and throws a failure that a peer reports.
+  std::optional<LinkEvent> poll(Seconds interval = kPollInterval) {
+    if (!give_up_ && options_.cancelled()) give_up_ = deadline_after(kCancelGrace);
+    if (give_up_ && Clock::now() > *give_up_) {
+      throw GroupFailure(Kind::kCancelled, fmt::format("rank {} was told to stop before all ranks "
+                                                       "had joined",
+                                                       options_.rank));
+    }
+    auto event = transport_.next(deadline_after(interval));
+    if (carries(event, Frame::Kind::kFailure)) throw to_failure(event->frame);
+    return event;
+  }
+
+  static bool carries(const std::optional<LinkEvent>& event, Frame::Kind kind) {
+    return event && event->kind == LinkEvent::Kind::kFrame && event->frame.kind == kind;
+  }
+
+  [[nodiscard]] std::vector<int> absent(std::vector<int> expected) const {
+    std::erase_if(expected, [this](int rank) { return membership_.children.contains(rank); });
+    return expected;
+  }
+
+  [[noreturn]] void throw_late(const std::vector<int>& ranks, std::string_view detail = "") const {
+    throw GroupFailure(Kind::kPeerLost,
+                       fmt::format("{} of {} did not join within {} s{}", name_ranks(ranks),
+                                   options_.size, options_.timeouts.start.count(), detail));
+  }
+
+  [[nodiscard]] std::string own_address(LinkId link) const {
+    return options_.interface.empty() ? transport_.local_address(link)
+                                      : interface_address(options_.interface);
+  }
+
+  void gather_ranks() {
+    Host host(options_, transport_);
+    std::vector<int> others;
+    for (int rank = 1; rank < options_.size; ++rank) others.push_back(rank);
+    std::vector<Hello> hellos(options_.size);
+    hellos[0].node = node_identity();
+    std::optional<Clock::time_point> reminder = deadline_after(Seconds(10));
+    while (membership_.children.size() < others.size()) {
+      if (expired()) throw_late(absent(others));
+      if (reminder && Clock::now() > *reminder) {
+        log_.info("waiting for {} to join", name_ranks(absent(others)));
+        reminder.reset();
+      }
+      const auto event = poll();
+      if (!event) {
+        host.admit_other_nodes();
+      } else if (carries(event, Frame::Kind::kHello)) {
+        admit(*event, hellos);
+      } else if (event->kind == LinkEvent::Kind::kClosed) {
+        std::erase_if(membership_.children, [&](const auto& c) { return c.second == event->link; });
+      }
+    }
+    welcome_all(hellos);
+  }
+
+  void admit(const LinkEvent& event, std::vector<Hello>& hellos) {
+    const int rank = event.frame.rank;
+    const auto hello = nlohmann::json::parse(event.frame.payload).get<Hello>();
+    if (hello.size != options_.size || rank == 0 || rank >= options_.size) {
+      const GroupFailure failure(
+          Kind::kBadLaunch, fmt::format("replicas is {} on rank {}, but must be the same as rank "
+                                        "0's, {}",
+                                        hello.size, rank, options_.size));
+      transport_.send(event.link, to_frame(failure));
+      throw GroupFailure(failure);
+    }
+    if (membership_.children.emplace(rank, event.link).second) {
+      hellos[rank] = hello;
+      return;
+    }
+    const std::string refusal = fmt::format("another process has joined as rank {} already", rank);
+    log_.warn("{}; turning the second away", refusal);
+    transport_.send(event.link, to_frame({Kind::kBadLaunch, refusal}));
+    transport_.close(event.link);
+  }
+
+  void welcome_all(const std::vector<Hello>& hellos) {
+    Welcome welcome{.generation = options_.generation,
+                    .heartbeat_timeout = options_.timeouts.heartbeat.count(),
+                    .collective_timeout = options_.timeouts.collective.count()};
+    std::map<std::string, int> leader_of_node;
+    std::string home_address = kLoopback;
+    for (int rank = 0; rank < options_.size; ++rank) {
+      const int leader = leader_of_node.emplace(hellos[rank].node, rank).first->second;
+      if (leader != 0) home_address = own_address(membership_.children.at(rank));
+      welcome.leaders.push_back(leader);
+      welcome.ports.push_back(hellos[rank].port);
+    }
+    for (int rank = 0; rank < options_.size; ++rank) {
+      welcome.addresses.push_back(welcome.leaders[rank] == 0 ? home_address : hellos[rank].address);
+    }
+    const Frame frame{.kind = Frame::Kind::kRoster, .payload = nlohmann::json(welcome).dump()};
+    for (int rank = 1; rank < options_.size; ++rank) {
+      transport_.send(membership_.children.at(rank), frame);
+      if (welcome.leaders[rank] == 0 || welcome.leaders[rank] == rank) continue;
+      transport_.close(membership_.children.at(rank));
+      membership_.children.erase(rank);
+    }
+    adopt(welcome);
+  }
+
+  void adopt(const Welcome& welcome) {
+    membership_.roster = {.generation = welcome.generation,
+                          .leaders = welcome.leaders,
+                          .addresses = welcome.addresses,
+                          .timeouts = {.start = options_.timeouts.start,
+                                       .heartbeat = Seconds(welcome.heartbeat_timeout),
+                                       .collective = Seconds(welcome.collective_timeout)}};
+  }
+
+  void join() {
+    Seconds pause{0.001};
+    std::string obstacle = "it has published no address in " + options_.directory.string();
+    auto last_awake = Clock::now();
+    for (std::size_t attempt = 0; !expired(); ++attempt) {
+      // With no launch id to tell them apart, the rank 0 that it would find may be a later one.
+      if (options_.launch_id.empty() && !options_.coordinator &&
+          Clock::now() - last_awake > options_.timeouts.heartbeat + kPollInterval * 10) {
+        throw GroupFailure(Kind::kPeerLost, "this rank was frozen while it waited for rank 0");
+      }
+      if (const auto invitation = find_invitation(options_)) {
+        const std::string& host = invitation->hosts.at(attempt % invitation->hosts.size());
+        try {
+          enter(host, *invitation);
+          return;
+        } catch (const Unreachable& error) {
+          obstacle = fmt::format("{}:{}: {}", host, invitation->port, error.what());
+          membership_ = {};
+          transport_.stop_listening();
+        }
+      }
+      last_awake = Clock::now();
+      poll(pause);
+      pause = std::min(pause * 1.3, kPollInterval * 5);
+    }
+    throw_late({0}, fmt::format(" ({})", obstacle));
+  }
+
+  struct Unreachable : Error {
+    using Error::Error;
+  };
+
+  // Waits for the parent's link to open, or for a frame on it. The rest is kept for later.
+  LinkEvent await_parent(LinkEvent::Kind kind) {
+    while (!expired()) {
+      auto event = poll();
+      if (!event) continue;
+      if (event->link != membership_.parent) {
+        membership_.backlog.push_back(std::move(*event));
+      } else if (event->kind == kind) {
+        return std::move(*event);
+      } else if (event->kind == LinkEvent::Kind::kClosed) {
+        throw Unreachable(event->reason);
+      }
+    }
+    transport_.drop(*membership_.parent);
+    throw Unreachable("it did not answer");
+  }
+
+  void call(const std::string& host, std::uint16_t port, const std::string& secret) {
+    membership_.parent = transport_.connect(host, port, secret);
+    await_parent(LinkEvent::Kind::kOpened);
+  }
+
+  void greet(const Hello& hello) {
+    transport_.send(*membership_.parent, {.kind = Frame::Kind::kHello,
+                                          .rank = options_.rank,
+                                          .payload = nlohmann::json(hello).dump()});
+  }
+
+  void enter(const std::string& host, const Invitation& invitation) {
+    call(host, invitation.port, invitation.secret);
+    deadline_ = std::max(deadline_, deadline_after(options_.timeouts.start + kJoinerSlack));
+    greet({.size = options_.size,
+           .node = node_identity(),
+           .address = own_address(*membership_.parent),
+           .port = transport_.listen(kLoopback, 0, invitation.secret)});
+    const Frame reply = await_parent(LinkEvent::Kind::kFrame).frame;
+    const auto welcome = nlohmann::json::parse(reply.payload).get<Welcome>();
+    adopt(welcome);
+
+    // Everyone has joined, so whoever is slow from here on is frozen.
+    deadline_ = deadline_after(membership_.roster.timeouts.heartbeat);
+    const int leader = welcome.leaders.at(options_.rank);
+    if (leader == options_.rank) {
+      gather_node();
+    } else if (leader != 0) {
+      transport_.close(*membership_.parent);
+      try {
+        call(kLoopback, welcome.ports.at(leader), invitation.secret);
+      } catch (const Unreachable& error) {
+        throw GroupFailure(Kind::kPeerLost,
+                           fmt::format("rank {} was lost: {}", leader, error.what()));
+      }
+      greet({});
+    }
+  }
+
+  void gather_node() {
+    std::vector<int> expected;
+    for (int rank = options_.rank + 1; rank < options_.size; ++rank) {
+      if (membership_.roster.leaders[rank] == options_.rank) expected.push_back(rank);
+    }
+    const auto sort_out = [this](LinkEvent event) {
+      if (carries(event, Frame::Kind::kHello)) {
+        membership_.children[event.frame.rank] = event.link;
+      } else {
+        membership_.backlog.push_back(std::move(event));
+      }
+    };
+    for (LinkEvent& early : std::exchange(membership_.backlog, {})) sort_out(std::move(early));
+    while (!absent(expected).empty()) {
+      if (expired()) {
+        throw GroupFailure(Kind::kPeerLost,
+                           name_ranks(absent(expected)) + " was lost while joining");
+      }
+      if (auto event = poll()) sort_out(std::move(*event));
+      transport_.send(*membership_.parent, {.kind = Frame::Kind::kHeartbeat});
+    }
+  }
+
+  const GroupOptions& options_;
+  Transport& transport_;
+  const Logger& log_;
+  Clock::time_point deadline_ = deadline_after(options_.timeouts.start);
+  std::optional<Clock::time_point> give_up_;
+  Membership membership_;
+};
+
+}  // namespace
+
+Membership assemble(const GroupOptions& options, Transport& transport, const Logger& log) {
+  if (!options.interface.empty()) interface_address(options.interface);  // fails early if unknown
+  return Assembly(options, transport, log).run();
+}
+
+}  // namespace limber

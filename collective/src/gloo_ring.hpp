@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "limber/collective/internal/control_plane.hpp"
+#include "shared_memory.hpp"
+
+namespace limber {
+
+/// Sums buffers between memory domains, through Gloo.
+///
+/// Gloo's calls cannot be interrupted and do not always notice a lost peer, so they run on a thread
+/// that is abandoned when the control plane reports a failure.
+class GlooRing {
+ public:
+  /// Collective over the whole group. Only `members` may call sum().
+  GlooRing(ControlPlane& plane, const std::vector<int>& members);
+  GlooRing(const GlooRing&) = delete;
+  GlooRing& operator=(const GlooRing&) = delete;
+  ~GlooRing();
+
+  /// In place. `owner` keeps `values` alive for a call that has to be abandoned.
+  void sum(OperationId operation, std::span<float> values, const Mapping& owner);
+
+ private:
+  class Context;
+  struct Worker;
+
+  void run(OperationId operation, std::function<void()> call);
+  void close_worker();
+
+  ControlPlane& plane_;
+  std::shared_ptr<Context> context_;
+  std::shared_ptr<Worker> worker_;
+  std::thread thread_;
+  bool abandoned_ = false;
+};
+
+}  // namespace limber

@@ -1,0 +1,116 @@
+#include "rendezvous.hpp"
+
+#include <nlohmann/json.hpp>
+
+#include "handshake.hpp"
+#include "host.hpp"
+#include "limber/base/internal/files.hpp"
+
+namespace limber {
+namespace {
+
+std::filesystem::path address_file(const GroupOptions& options) {
+  return options.directory / "rendezvous.json";
+}
+
+// Holds the nonce of the launch whose rank 0 is wanted from another node.
+std::filesystem::path request_file(const GroupOptions& options) {
+  return options.directory / "rendezvous.remote";
+}
+
+// Ranks of different launches hold different keys, even with one token.
+std::string coordinator_secret(const GroupOptions& options) {
+  return options.coordinator->token + '\n' + options.launch_id;
+}
+
+std::string listening_address(const GroupOptions& options) {
+  if (options.coordinator) {
+    const std::string& host = options.coordinator->host;
+    if (host == "localhost") return kLoopback;
+    if (host.starts_with("127.") || host == "::1") return host;
+    return any_address();
+  }
+  return options.interface.empty() ? any_address() : interface_address(options.interface);
+}
+
+// On NFS, opening a folder refreshes what is cached about its entries, misses included.
+std::optional<std::string> read_afresh(const std::filesystem::path& file) {
+  std::error_code missing;
+  const std::filesystem::directory_iterator refresh(file.parent_path(), missing);
+  return read_small_file(file);
+}
+
+}  // namespace
+
+Host::Host(const GroupOptions& options, Transport& transport)
+    : options_(options), transport_(transport), secret_(random_token()), nonce_(random_token()) {
+  if (options.coordinator) {
+    transport.listen(listening_address(options), options.coordinator->port,
+                     coordinator_secret(options));
+  } else {
+    local_port_ = transport.listen(kLoopback, 0, secret_);
+    publish();
+  }
+}
+
+Host::~Host() {
+  transport_.stop_listening();
+  if (options_.coordinator) return;
+  try {
+    // A launch that replaced this one while it was frozen keeps its files.
+    if (read_small_file(address_file(options_)).value_or("").find(nonce_) == std::string::npos) {
+      return;
+    }
+    std::filesystem::remove(address_file(options_));
+    std::filesystem::remove(request_file(options_));
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a stale file does no harm
+  }
+}
+
+void Host::admit_other_nodes() {
+  if (options_.coordinator || outward_ || read_afresh(request_file(options_)) != nonce_) return;
+  const std::string address = listening_address(options_);
+  outward_ = {.hosts = options_.interface.empty() ? outward_addresses() : std::vector{address},
+              .port = transport_.listen(address, 0, secret_)};
+  // Nodes that differ only in their host name share one loopback.
+  if (outward_->hosts.empty()) outward_->hosts.emplace_back(kLoopback);
+  publish();
+}
+
+void Host::publish() const {
+  nlohmann::json json = {{"launch_id", options_.launch_id},
+                         {"nonce", nonce_},
+                         {"node", node_identity()},
+                         {"secret", secret_},
+                         {"local_port", local_port_}};
+  if (outward_) json.update({{"hosts", outward_->hosts}, {"port", outward_->port}});
+  replace_file(address_file(options_), json.dump(1), {.durable = false, .owner_only = true});
+}
+
+std::optional<Invitation> find_invitation(const GroupOptions& options) {
+  if (options.coordinator) {
+    return Invitation{
+        {options.coordinator->host}, options.coordinator->port, coordinator_secret(options)};
+  }
+  const std::optional<std::string> text = read_afresh(address_file(options));
+  if (!text) return std::nullopt;
+  try {
+    const auto json = nlohmann::json::parse(*text);
+    if (json.at("launch_id") != options.launch_id) return std::nullopt;
+    if (json.at("node") == node_identity()) {
+      return Invitation{{kLoopback}, json.at("local_port"), json.at("secret")};
+    }
+    if (json.contains("hosts")) {
+      return Invitation{json.at("hosts"), json.at("port"), json.at("secret")};
+    }
+    const std::string nonce = json.at("nonce");
+    if (read_small_file(request_file(options)) != nonce) {
+      replace_file(request_file(options), nonce, {.durable = false});
+    }
+  } catch (const nlohmann::json::exception&) {  // NOLINT(bugprone-empty-catch)
+    // Damaged by a crash, since it is not synced. Rank 0 is about to replace it.
+  }
+  return std::nullopt;
+}
+
+}  // namespace limber

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "limber/collective/internal/group_options.hpp"
+#include "transport.hpp"
+
+namespace limber {
+
+inline constexpr const char* kLoopback = "127.0.0.1";
+
+/// How to reach rank 0.
+struct Invitation {
+  std::vector<std::string> hosts;  ///< To be tried in turn.
+  std::uint16_t port = 0;
+  std::string secret;
+};
+
+/// Rank 0's side of the rendezvous: listens, and says where in the job directory unless there is a
+/// coordinator address. It listens on loopback alone until a rank on another node asks for more.
+class Host {
+ public:
+  Host(const GroupOptions& options, Transport& transport);
+  Host(const Host&) = delete;
+  Host& operator=(const Host&) = delete;
+  ~Host();
+
+  /// Call now and then while ranks are missing.
+  void admit_other_nodes();
+
+ private:
+  void publish() const;
+
+  const GroupOptions& options_;
+  Transport& transport_;
+  std::string secret_;
+  std::string nonce_;
+  std::uint16_t local_port_ = 0;
+  std::optional<Invitation> outward_;
+};
+
+/// The other ranks' side. Nothing while rank 0 has not published an address for this rank; what it
+/// returns may be left from an earlier launch.
+std::optional<Invitation> find_invitation(const GroupOptions& options);
+
+}  // namespace limber

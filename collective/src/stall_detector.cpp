@@ -1,0 +1,42 @@
+#include "stall_detector.hpp"
+
+#include <fmt/format.h>
+
+#include <vector>
+
+namespace limber {
+
+std::optional<GroupFailure> StallDetector::note(const Frame& waiting) {
+  const Wait& wait = waits_[waiting.rank] = {
+      waiting.id, waiting.tag, detail::from_bytes<decltype(Wait::entered)>(waiting.payload)};
+  for (const auto& [rank, other] : waits_) {
+    if (!other.has_entered(wait.id) && !wait.has_entered(other.id)) {
+      return mismatch(rank, other.tag, waiting.rank, wait.tag);
+    }
+  }
+  return std::nullopt;
+}
+
+GroupFailure StallDetector::blame(const Frame& overdue, Seconds timeout) const {
+  std::vector<int> missing;
+  for (int rank = 0; rank < size_; ++rank) {
+    const auto wait = waits_.find(rank);
+    if (wait == waits_.end() || !wait->second.has_entered(overdue.id)) missing.push_back(rank);
+  }
+  if (missing.empty()) {
+    return {GroupFailure::Kind::kPeerLost,
+            fmt::format("every rank reached {}, but it did not complete within {} s", overdue.tag,
+                        timeout.count())};
+  }
+  return {GroupFailure::Kind::kPeerLost,
+          fmt::format("rank {} is alive but did not reach {} within {} s (timeout.collective)",
+                      fmt::join(missing, ", rank "), overdue.tag, timeout.count())};
+}
+
+GroupFailure mismatch(int rank, std::string_view tag, int other_rank, std::string_view other_tag) {
+  return {GroupFailure::Kind::kMismatch,
+          fmt::format("ranks called different collectives: rank {} is in {}, but rank {} is in {}",
+                      rank, tag, other_rank, other_tag)};
+}
+
+}  // namespace limber

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "frame.hpp"
+
+namespace limber {
+
+/// Rank 0's view of who waits for what, built from the kWaiting frames of slow waits.
+class StallDetector {
+ public:
+  explicit StallDetector(int size) : size_(size) {}
+
+  /// Finds two ranks that each wait for an operation which the other has not entered. The reports
+  /// may be of any age: neither rank can have moved on without the other.
+  std::optional<GroupFailure> note(const Frame& waiting);
+
+  /// Names the ranks that have not reached the overdue operation.
+  [[nodiscard]] GroupFailure blame(const Frame& overdue, Seconds timeout) const;
+
+ private:
+  struct Wait {
+    OperationId id;
+    std::string tag;
+    std::array<std::uint64_t, kLaneCount> entered{};
+
+    [[nodiscard]] bool has_entered(OperationId other) const {
+      return entered.at(static_cast<std::size_t>(other.lane)) >= other.sequence;
+    }
+  };
+
+  int size_;
+  std::map<int, Wait> waits_;
+};
+
+GroupFailure mismatch(int rank, std::string_view tag, int other_rank, std::string_view other_tag);
+
+}  // namespace limber

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "frame.hpp"
+#include "limber/base/internal/time.hpp"
+
+namespace limber {
+
+using LinkId = std::uint64_t;
+
+struct LinkEvent {
+  enum class Kind {
+    kOpened,  ///< An outgoing link is connected and authenticated.
+    kFrame,
+    kClosed,
+    kWoken,
+  };
+
+  Kind kind = Kind::kWoken;
+  LinkId link = 0;
+  Frame frame;
+  std::string reason;  ///< Why the link closed.
+};
+
+/// Authenticated TCP links that carry frames. Nothing happens except inside next(), and only one
+/// thread at a time may use it, wake() apart. A caller that fails to authenticate yields no event.
+class Transport {
+ public:
+  Transport();
+  ~Transport();
+
+  /// Accepts links on a numeric address, and returns the port. Port 0 picks a free one.
+  std::uint16_t listen(const std::string& address, std::uint16_t port, const std::string& secret);
+  void stop_listening();
+
+  /// Yields kOpened or kClosed later.
+  LinkId connect(const std::string& host, std::uint16_t port, const std::string& secret);
+
+  void send(LinkId link, const Frame& frame);
+
+  /// Sends what is queued and then closes the link, which yields no further event.
+  void close(LinkId link);
+  /// Closes the link at once.
+  void drop(LinkId link);
+  /// Closes every link, waiting until the peers have read everything or `deadline` comes.
+  void shut_down(Clock::time_point deadline);
+
+  /// This end's address.
+  [[nodiscard]] std::string local_address(LinkId link) const;
+  /// Whether any byte has arrived since the last call.
+  bool take_heard(LinkId link);
+
+  /// The next event, or nothing at the deadline.
+  std::optional<LinkEvent> next(Clock::time_point deadline);
+  /// Makes next() return a kWoken event. Thread-safe.
+  void wake();
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace limber
