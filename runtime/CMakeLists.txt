@@ -1,3 +1,6 @@
-limber_add_library(runtime PUBLIC limber::base limber::checkpoint limber::metrics
-                   PRIVATE nlohmann_json::nlohmann_json)
+find_package(tomlplusplus REQUIRED)
+
+limber_add_library(runtime
+  PUBLIC limber::base limber::checkpoint limber::collective limber::metrics
+  PRIVATE limber::fit nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
 add_library(limber::limber ALIAS limber_runtime)

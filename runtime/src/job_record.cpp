@@ -24,21 +24,20 @@ namespace limber {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(NoiseRecord, grad_sqr_sum, sample_var_sum, weight,
                                                 observations)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(LoaderRecord, dataset_size, passes_done, position,
-                                                effective_samples, batch_size, initial_batch_size,
-                                                reference_batch_size, max_batch_size,
-                                                max_local_batch_size, noise)
+                                                effective_samples, shuffle, batch_size,
+                                                initial_batch_size, reference_batch_size,
+                                                max_batch_size, max_local_batch_size, noise)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(JobRecord, seed, step, samples, progress, epoch,
                                                 epoch_begun, launches, skipped_in_a_row,
-                                                finish_reason, abandoned_epoch_loops, done_once,
-                                                loaders)
+                                                finish_reason, section, done_once, loaders)
 
-double LoaderRecord::grad_sqr() const {
-  return noise.weight > 0 ? std::max(0.0, noise.grad_sqr_sum / noise.weight) : 0;
+double NoiseRecord::grad_sqr() const {
+  return weight > 0 ? std::max(0.0, grad_sqr_sum / weight) : 0;
 }
 
-double LoaderRecord::grad_var() const {
-  const double divisor = noise.weight * static_cast<double>(reference_batch_size);
-  return divisor > 0 ? std::max(0.0, noise.sample_var_sum / divisor) : 0;
+double NoiseRecord::grad_var(std::int64_t batch_size) const {
+  const double divisor = weight * static_cast<double>(batch_size);
+  return divisor > 0 ? std::max(0.0, sample_var_sum / divisor) : 0;
 }
 
 std::string encode_job_record(const JobRecord& record) {

@@ -18,6 +18,10 @@ struct NoiseRecord {
   double sample_var_sum = 0;  ///< Per-sample variance, so that it holds for any reference batch.
   double weight = 0;
   std::int64_t observations = 0;
+
+  /// The true gradient's squared norm, and the gradient's variance at a batch size.
+  [[nodiscard]] double grad_sqr() const;
+  [[nodiscard]] double grad_var(std::int64_t batch_size) const;
 };
 
 /// Where one training loader stands, and the batch that it uses.
@@ -27,6 +31,7 @@ struct LoaderRecord {
   std::int64_t position = 0;                 ///< Samples used in the current pass.
   double effective_samples = 0;              ///< Progress, in samples at the reference batch.
 
+  bool shuffle = true;
   std::int64_t batch_size = 0;  ///< The last chosen.
   std::int64_t initial_batch_size = 0;
   std::int64_t reference_batch_size = 0;
@@ -34,9 +39,8 @@ struct LoaderRecord {
   std::optional<std::int64_t> max_local_batch_size;
   NoiseRecord noise;
 
-  /// The true gradient's squared norm, and the gradient's variance at the reference batch.
-  [[nodiscard]] double grad_sqr() const;
-  [[nodiscard]] double grad_var() const;
+  [[nodiscard]] double grad_sqr() const { return noise.grad_sqr(); }
+  [[nodiscard]] double grad_var() const { return noise.grad_var(reference_batch_size); }
 };
 
 /// Limber's own part of a checkpoint. Nothing in it depends on the rank or the replica count.
@@ -50,7 +54,9 @@ struct JobRecord {
   int launches = 0;
   int skipped_in_a_row = 0;
   std::optional<std::string> finish_reason;
-  std::set<int> abandoned_epoch_loops;  ///< The job.epochs loops, from 0, left by `break`.
+  /// How far the program has come: 1 is its first job.epochs loop, 2 the code after that, and so
+  /// on.
+  int section = 0;
   std::set<std::string> done_once;
   std::map<std::string, LoaderRecord> loaders;
   ProfileTable profile;

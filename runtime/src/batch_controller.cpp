@@ -1,0 +1,104 @@
+#include "batch_controller.hpp"
+
+#include <algorithm>
+
+#include "limber/base/error.hpp"
+#include "limber/fit/fit.hpp"
+
+namespace limber {
+namespace {
+
+// A size is measured well enough after this many steps and this long, or after a few slow steps.
+constexpr std::int64_t kEnoughSteps = 16;
+constexpr double kEnoughSeconds = 0.01;
+constexpr std::int64_t kEnoughSlowSteps = 4;
+constexpr double kSlowSeconds = 10;
+constexpr std::int64_t kEnoughNoiseObservations = 8;
+
+// The pause between thoughts grows with the time since the last change.
+constexpr Seconds kMinPause{0.02};
+constexpr Seconds kMaxPause{30};
+constexpr double kPauseFraction = 0.2;
+
+// A fit costs milliseconds; it is worth redoing when a row is new or has doubled.
+bool has_news(const ProfileTable& profile, const ProfileTable& fitted_on) {
+  return std::ranges::any_of(profile, [&](const auto& entry) {
+    const auto before = fitted_on.find(entry.first);
+    return before == fitted_on.end() || entry.second.optim_count > 2 * before->second.optim_count;
+  });
+}
+
+}  // namespace
+
+BatchController::BatchController(Allocation allocation, BatchLimits limits,
+                                 const ProfileTable& profile, const LoaderRecord& loader,
+                                 Logger log, std::launch launch)
+    : allocation_(allocation),
+      limits_(limits),
+      profile_(profile),
+      loader_(loader),
+      log_(std::move(log)),
+      launch_(launch) {}
+
+std::optional<Decision> BatchController::decide_now(Split current) {
+  if (profile_.empty() || loader_.noise.observations < kEnoughNoiseObservations)
+    return std::nullopt;
+  return think(situation(current));
+}
+
+void BatchController::observe(Split current, Clock::time_point now) {
+  if (current != current_) {
+    current_ = current;
+    change_pending_ = false;
+    steps_at_current_ = 0;
+    changed_at_ = thought_at_ = now;
+  }
+  ++steps_at_current_;
+  if (change_pending_ || thought_.valid() || steps_at_current_ < kEnoughSlowSteps) return;
+  const Seconds pause =
+      std::clamp<Seconds>((now - changed_at_) * kPauseFraction, kMinPause, kMaxPause);
+  if (now - thought_at_ < pause || !has_evidence(current)) return;
+  thought_at_ = now;
+  thought_ = std::async(launch_, [this, copy = situation(current)] { return think(copy); });
+}
+
+std::optional<Decision> BatchController::take_decision() {
+  if (!thought_.valid() || thought_.wait_for(Seconds(0)) == std::future_status::timeout) {
+    return std::nullopt;
+  }
+  std::optional<Decision> decision = thought_.get();
+  change_pending_ = decision.has_value();
+  return decision;
+}
+
+Situation BatchController::situation(Split current) const {
+  return {profile_, allocation_, limits_, {loader_.grad_sqr(), loader_.grad_var()}, current};
+}
+
+bool BatchController::has_evidence(Split current) const {
+  if (loader_.noise.observations < kEnoughNoiseObservations) return false;
+  const auto row = profile_.find({allocation_.num_nodes, allocation_.num_replicas,
+                                  current.local_bsz(allocation_.num_replicas)});
+  // Padded or short steps are never timed; after many of them, the other rows must do.
+  if (row == profile_.end()) return steps_at_current_ >= kEnoughSteps;
+  const std::int64_t steps = row->second.optim_count;
+  const double seconds = row->second.optim_step_time + row->second.accum_step_time;
+  return (steps >= kEnoughSteps && seconds >= kEnoughSeconds) ||
+         (steps >= kEnoughSlowSteps && seconds >= kSlowSeconds);
+}
+
+std::optional<Decision> BatchController::think(const Situation& situation) {
+  try {
+    if (situation.profile.empty()) return std::nullopt;
+    if (!model_ || has_news(situation.profile, fitted_on_)) {
+      model_ = fit_model(situation.profile).model;
+      fitted_on_ = situation.profile;
+    }
+    return decide(situation, *model_);
+  } catch (const Error& error) {
+    log_.warn("keeping the batch size: {}", error.what());
+    return std::nullopt;
+  }
+}
+
+}  // namespace limber

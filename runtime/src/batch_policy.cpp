@@ -1,0 +1,142 @@
+#include "batch_policy.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <bit>
+#include <set>
+
+namespace limber {
+namespace {
+
+constexpr double kMinGain = 0.05;
+constexpr std::int64_t kMaxGrowth = 2;
+
+// Local batches are 2^k or 3·2^k where the limits allow: kernels like them, and the profile then
+// gathers many steps in few rows.
+std::int64_t round_size_down(std::int64_t size) {
+  const auto power = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(size)));
+  return size >= power + power / 2 ? power + power / 2 : power;
+}
+
+std::int64_t round_size_up(std::int64_t size) {
+  const std::int64_t below = round_size_down(size);
+  return below == size ? size : round_size_down(below + (below + 1) / 2);
+}
+
+class Policy {
+ public:
+  Policy(const Situation& situation, const ThroughputModel& model)
+      : now_(situation), model_(model), replicas_(situation.allocation.num_replicas) {
+    std::int64_t largest = now_.current.local_bsz(replicas_);
+    for (const auto& [key, row] : now_.profile) {
+      largest = std::max(largest, key.local_bsz);
+      const bool here = key.num_nodes == now_.allocation.num_nodes && key.num_replicas == replicas_;
+      if (here && row.optim_count > 0) measured_.insert(key.local_bsz);
+    }
+    reach_ = now_.limits;
+    reach_.max_batch_size = std::min(reach_.max_batch_size, kMaxGrowth * now_.current.batch_size);
+    reach_.max_local_batch_size =
+        std::min(reach_.max_local_batch_size.value_or(kMaxGrowth * largest), kMaxGrowth * largest);
+  }
+
+  [[nodiscard]] std::optional<Decision> decide() const {
+    if (measured_.size() == 1) return explore_blindly();
+    const Split best = best_within(now_.limits);
+    const Split next = best_within(reach_);
+    if (gain_of(best) >= kMinGain && gain_of(next) > 0) {
+      return Decision{
+          next,
+          next == best ? "the best predicted" : fmt::format("on the way to {}", best.batch_size),
+          gain_of(next)};
+    }
+    return explore_the_edge();
+  }
+
+ private:
+  [[nodiscard]] double goodput_of(Split split) const {
+    return evaluate_plan(model_, now_.allocation, split.batch_size,
+                         static_cast<int>(split.micro_batches - 1),
+                         now_.limits.reference_batch_size, now_.noise)
+        .goodput;
+  }
+
+  [[nodiscard]] double gain_of(Split split) const {
+    return goodput_of(split) / goodput_of(now_.current) - 1;
+  }
+
+  [[nodiscard]] Split fitted_to(const BatchLimits& limits, std::int64_t batch_size,
+                                std::int64_t micro_batches) const {
+    Split split = split_under(std::clamp(batch_size, limits.min_batch_size, limits.max_batch_size),
+                              replicas_, limits.max_local_batch_size);
+    split.micro_batches = std::max(split.micro_batches, micro_batches);
+    return split;
+  }
+
+  [[nodiscard]] Split best_within(const BatchLimits& limits) const {
+    const BatchPlan plan = best_plan(model_, now_.allocation, limits, now_.noise);
+    const std::int64_t micro_batches = plan.accum_steps + 1;
+    const std::int64_t cap = limits.max_local_batch_size.value_or(limits.max_batch_size);
+    const auto with_local = [&](std::int64_t local) {
+      return fitted_to(limits, std::min(local, cap) * replicas_ * micro_batches, micro_batches);
+    };
+    const Split lower = with_local(plan.local_bsz == cap ? cap : round_size_down(plan.local_bsz));
+    const Split upper = with_local(round_size_up(plan.local_bsz));
+    return goodput_of(upper) > goodput_of(lower) ? upper : lower;
+  }
+
+  [[nodiscard]] Split doubled() const {
+    return fitted_to(reach_, kMaxGrowth * now_.current.batch_size, 1);
+  }
+
+  // One size cannot tell fixed costs from per-sample ones. At best the step time is all fixed, or
+  // all per sample: try a larger or a smaller batch if that would be worth it.
+  [[nodiscard]] std::optional<Decision> explore_blindly() const {
+    const auto worth = [this](Split split, auto measure) {
+      const auto reference = static_cast<double>(now_.limits.reference_batch_size);
+      return measure(now_.noise, static_cast<double>(split.batch_size) / reference) /
+                 measure(now_.noise, static_cast<double>(now_.current.batch_size) / reference) -
+             1;
+    };
+    const Split smaller = fitted_to(reach_, now_.current.batch_size / kMaxGrowth, 1);
+    for (const auto& [split, hope] : {std::pair(doubled(), worth(doubled(), gain)),
+                                      std::pair(smaller, worth(smaller, efficiency))}) {
+      if (hope < kMinGain) continue;
+      // With the local batch at its cap there is no second size to measure, and none is needed.
+      if (!measured_.contains(split.local_bsz(replicas_))) {
+        return Decision{split, "to measure a second size", gain_of(split)};
+      }
+      if (gain_of(split) >= kMinGain)
+        return Decision{split, "predicted to be better", gain_of(split)};
+    }
+    return std::nullopt;
+  }
+
+  // Beyond the largest size measured, the model may be too gloomy by its own error bar.
+  [[nodiscard]] std::optional<Decision> explore_the_edge() const {
+    const Split larger = doubled();
+    const std::int64_t local = larger.local_bsz(replicas_);
+    if (measured_.empty() || local <= *measured_.rbegin()) return std::nullopt;
+    const double optimism = model_.optim_step_time(now_.allocation, local) /
+                            model_.optim_step_interval(now_.allocation, local).low;
+    const double predicted = gain_of(larger);
+    if (predicted < 0 || (1 + predicted) * optimism - 1 < kMinGain) return std::nullopt;
+    return Decision{larger, "to measure a size that the model is unsure of", predicted};
+  }
+
+  const Situation& now_;
+  const ThroughputModel& model_;
+  int replicas_;
+  std::set<std::int64_t> measured_;  // local batches, at this allocation
+  BatchLimits reach_;                // what one move may go to
+};
+
+}  // namespace
+
+std::optional<Decision> decide(const Situation& situation, const ThroughputModel& model) {
+  std::optional<Decision> decision = Policy(situation, model).decide();
+  if (decision && decision->split == situation.current) return std::nullopt;
+  return decision;
+}
+
+}  // namespace limber

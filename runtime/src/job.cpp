@@ -1,0 +1,123 @@
+#include "limber/runtime/job.hpp"
+
+#include <cmath>
+#include <cstdio>
+
+#include "job_core.hpp"
+#include "limber/base/internal/check.hpp"
+#include "names.hpp"
+
+namespace limber {
+namespace {
+
+constexpr std::size_t kMaxReasonBytes = 1000;
+
+}  // namespace
+
+JobCore& core_of(Job& job) {
+  return *job.core_;
+}
+
+int Job::rank() const {
+  return core_->plane.rank();
+}
+
+int Job::replicas() const {
+  return core_->plane.size();
+}
+
+Group& Job::group() {
+  return core_->plane.group();
+}
+
+std::int64_t Job::step() const {
+  return core_->record.step;
+}
+
+std::int64_t Job::samples() const {
+  return core_->record.samples;
+}
+
+int Job::epoch() const {
+  return core_->record.epoch;
+}
+
+double Job::progress() const {
+  return core_->record.progress;
+}
+
+double Job::fraction_done() const {
+  return core_->course.fraction_done();
+}
+
+std::uint64_t Job::seed() const {
+  return core_->record.seed;
+}
+
+bool Job::resumed() const {
+  return core_->checkpointer.resumed();
+}
+
+const std::filesystem::path& Job::directory() const {
+  return core_->directory;
+}
+
+StepProfiler& Job::profiler() {
+  return core_->profiler;
+}
+
+Tracked Job::track(const std::string& name, std::function<void(std::ostream&)> save,
+                   std::function<void(std::istream&)> load, TrackOptions options) {
+  core_->check_alive();
+  const auto state =
+      std::make_shared<TrackedState>(TrackedState{name, std::move(save), std::move(load), options});
+  core_->checkpointer.reserve(name, core_->states.add(state));
+  return {state, state->restored};
+}
+
+detail::LoopRange<const int> Job::epochs(int count) {
+  require(count >= 0, "the number of epochs", count, "be at least 0");
+  return core_->epoch_loop.toward({.epochs = static_cast<double>(count)});
+}
+
+detail::LoopRange<const int> Job::effective_epochs(double count) {
+  require(count >= 0 && std::isfinite(count), "the number of effective epochs", count,
+          "be finite and at least 0");
+  return core_->epoch_loop.toward({.epochs = count, .effective = true});
+}
+
+void Job::once(const std::string& name, const std::function<void()>& action) {
+  core_->check_alive();
+  require_plain_name("the name given to job.once", name);
+  const std::string key = core_->course.once_key(name);
+  if (core_->record.done_once.contains(key)) return;
+  action();
+  core_->record.done_once.insert(key);
+  // After the last loop no other save would record it. Before the first step, states that are
+  // tracked further down would be missing from the checkpoint.
+  if (core_->course.past_a_loop() && core_->phase == Phase::kBetweenSteps) {
+    core_->checkpointer.save(fmt::format("job.once(\"{}\")", name));
+  }
+}
+
+void Job::checkpoint() {
+  core_->check_alive();
+  core_->request_checkpoint();
+}
+
+void Job::request_stop() {
+  core_->stop_requested = true;
+}
+
+void Job::finish(const std::string& reason) {
+  core_->finish_requested = reason.empty() ? "no reason given" : reason.substr(0, kMaxReasonBytes);
+}
+
+void Job::print_line(fmt::string_view format, fmt::format_args args) const {
+  if (rank() != 0) return;
+  const std::string line = fmt::vformat(format, args) + '\n';
+  std::fwrite(line.data(), 1, line.size(), stdout);
+  std::fflush(stdout);
+}
+
+}  // namespace limber

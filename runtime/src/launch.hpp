@@ -1,0 +1,12 @@
+#pragma once
+
+#include "environment.hpp"
+#include "limber/collective/internal/group_options.hpp"
+
+namespace limber {
+
+/// This rank, the replica count, the job directory and how to find rank 0, as the launcher's
+/// variables give them. Throws a UsageError that names a bad variable.
+GroupOptions read_launch(const Variables& variables);
+
+}  // namespace limber

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+
+namespace limber {
+
+constexpr std::int64_t divide_up(std::int64_t dividend, std::int64_t divisor) {
+  return dividend / divisor + (dividend % divisor != 0 ? 1 : 0);
+}
+
+struct Range {
+  std::int64_t offset = 0;
+  std::int64_t size = 0;
+};
+
+/// Part `index` of `total` items cut into `parts`, the larger ones first: 64 in 3 is 22, 21, 21.
+constexpr Range even_share(std::int64_t total, std::int64_t parts, std::int64_t index) {
+  const std::int64_t base = total / parts;
+  const std::int64_t larger = total % parts;
+  return {index * base + std::min(index, larger), base + (index < larger ? 1 : 0)};
+}
+
+/// A global batch, and the micro-batches that each replica takes it in.
+struct Split {
+  std::int64_t batch_size = 0;
+  std::int64_t micro_batches = 1;
+
+  [[nodiscard]] constexpr std::int64_t local_bsz(int replicas) const {
+    return divide_up(batch_size, replicas * micro_batches);
+  }
+  friend bool operator==(const Split&, const Split&) = default;
+};
+
+/// With as few micro-batches as the cap allows.
+constexpr Split split_under(std::int64_t batch_size, int replicas,
+                            std::optional<std::int64_t> cap) {
+  return {batch_size, cap ? divide_up(divide_up(batch_size, replicas), *cap) : 1};
+}
+
+/// One optimizer step's samples, as this rank takes them.
+struct StepLayout {
+  struct MicroBatch {
+    Range range;  ///< Within the step.
+    bool padding = false;
+    std::int64_t index = 0;  ///< Among the micro-batches of all ranks.
+  };
+
+  Split split;
+  int rank = 0;
+  int replicas = 1;
+  bool typical = false;  ///< Neither short, padded nor halved, so its time stands for the plan's.
+
+  [[nodiscard]] constexpr MicroBatch micro_batch(std::int64_t number) const {
+    const std::int64_t index = number * replicas + rank;
+    const Range range = even_share(split.batch_size, replicas * split.micro_batches, index);
+    return range.size > 0 ? MicroBatch{range, false, index} : MicroBatch{{0, 1}, true, index};
+  }
+};
+
+}  // namespace limber

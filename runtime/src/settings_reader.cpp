@@ -1,0 +1,220 @@
+#include "settings_reader.hpp"
+
+#include <toml++/toml.h>
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+#include <variant>
+#include <vector>
+
+#include "limber/base/internal/files.hpp"
+
+namespace limber {
+namespace {
+
+// Keeps every deadline within the range of the clock.
+constexpr double kMaxSeconds = 1e9;
+
+using Field = std::variant<bool*, std::int64_t*, std::uint64_t*, double*, std::string*,
+                           std::optional<std::int64_t>*, std::optional<double>*>;
+
+std::map<std::string, Field> fields_of(Settings& s) {
+  return {
+      {"seed", &s.seed},
+      {"checkpoint.every_seconds", &s.checkpoint.every_seconds},
+      {"checkpoint.every_steps", &s.checkpoint.every_steps},
+      {"checkpoint.keep", &s.checkpoint.keep},
+      {"timeout.start", &s.timeout.start},
+      {"timeout.heartbeat", &s.timeout.heartbeat},
+      {"timeout.collective", &s.timeout.collective},
+      {"limit.steps", &s.limit.steps},
+      {"limit.seconds", &s.limit.seconds},
+      {"limit.non_finite_steps", &s.limit.non_finite_steps},
+      {"network.interface", &s.network.interface},
+      {"network.shared_memory", &s.network.shared_memory},
+      {"log.level", &s.log.level},
+  };
+}
+
+void validate(const Settings& s) {
+  const auto at_least = [](const char* key, std::int64_t value, std::int64_t least) {
+    require(value >= least, key, value, fmt::format("be at least {}", least));
+  };
+  const auto seconds = [](const char* key, double value, double least) {
+    require(value >= least && value <= kMaxSeconds, key, value,
+            fmt::format("be from {} to {} seconds", least, kMaxSeconds));
+  };
+  seconds("checkpoint.every_seconds", s.checkpoint.every_seconds, 0);
+  at_least("checkpoint.every_steps", s.checkpoint.every_steps, 0);
+  require(s.checkpoint.keep >= 1 && s.checkpoint.keep <= 1'000'000, "checkpoint.keep",
+          s.checkpoint.keep, "be from 1 to 1000000");
+  seconds("timeout.start", s.timeout.start, 0.1);
+  seconds("timeout.heartbeat", s.timeout.heartbeat, 0.1);
+  seconds("timeout.collective", s.timeout.collective, 0.1);
+  at_least("limit.steps", s.limit.steps.value_or(0), 0);
+  seconds("limit.seconds", s.limit.seconds.value_or(1), 0.1);
+  at_least("limit.non_finite_steps", s.limit.non_finite_steps, 1);
+  log_level(s);
+}
+
+std::string variable_for(std::string key) {
+  std::ranges::transform(key, key.begin(), [](unsigned char c) {
+    return c == '.' ? '_' : static_cast<char>(std::toupper(c));
+  });
+  return "LIMBER_" + key;
+}
+
+std::size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<std::size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from.substr(0, 256)) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t j = 1; j < row.size(); ++j) {
+      const std::size_t replace = diagonal + (letter == to[j - 1] ? 0 : 1);
+      diagonal = std::exchange(row[j], std::min({replace, row[j] + 1, row[j - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+std::string nearest(std::string_view name, const std::vector<std::string>& known) {
+  return std::ranges::min(known, {}, [&](const std::string& k) { return edit_distance(name, k); });
+}
+
+// Each assign() sets a field from a variable's text or a file's node; `where` names it in errors.
+template <class T>
+void assign(T& field, const std::string& where, const std::string& text) {
+  if constexpr (std::is_same_v<T, std::string>) {
+    field = text;
+  } else if constexpr (std::is_same_v<T, bool>) {
+    field = text == "true" || text == "1";
+    require(field || text == "false" || text == "0", where, text, "be true, false, 1 or 0");
+  } else {
+    field = parse_number<T>(where, text);
+  }
+}
+
+template <class T>
+void assign(T& field, const std::string& where, const toml::node& node) {
+  const char* rule = "be a whole number";
+  bool fits = node.is_integer();
+  if constexpr (std::is_same_v<T, std::string>) {
+    rule = "be a string in quotes", fits = node.is_string();
+  } else if constexpr (std::is_same_v<T, bool>) {
+    rule = "be true or false", fits = node.is_boolean();
+  } else if constexpr (std::is_same_v<T, double>) {
+    rule = "be a number", fits = node.is_number();
+  } else if constexpr (std::is_unsigned_v<T>) {
+    rule = "be a whole number, at least 0";
+  }
+  const std::optional<T> value = fits ? node.value<T>() : std::nullopt;
+  if (!value) {
+    std::ostringstream shown;
+    node.visit([&](const auto& concrete) { shown << concrete; });
+    require(false, where, shown.str(), rule);
+  }
+  field = *value;
+}
+
+template <class Source>
+void assign_field(const Field& field, const std::string& where, const Source& source) {
+  std::visit(
+      [&](auto* target) {
+        if constexpr (requires { target->emplace(); }) {
+          assign(target->emplace(), where, source);
+        } else {
+          assign(*target, where, source);
+        }
+      },
+      field);
+}
+
+class Reader {
+ public:
+  explicit Reader(Settings& settings) : fields_(fields_of(settings)) {}
+
+  void apply_file(const std::string& path) {
+    std::optional<std::string> text;
+    try {
+      text = read_small_file(path);
+    } catch (const Error& error) {
+      throw UsageError(fmt::format("LIMBER_CONFIG: {}", error.what()));
+    }
+    require(text.has_value(), "LIMBER_CONFIG", path, "name a file that exists");
+    if (text->find('\0') != std::string::npos) {
+      throw UsageError(fmt::format("{} looks like UTF-16, but TOML must be saved as UTF-8", path));
+    }
+    try {
+      apply_table(toml::parse(*text, std::string_view(path)), "", path);
+    } catch (const toml::parse_error& error) {
+      throw UsageError(
+          fmt::format("{}:{}: {}", path, error.source().begin.line, error.description()));
+    }
+  }
+
+  void apply_variables(const Variables& variables) {
+    std::vector<std::string> known = {"LIMBER_DIR",    "LIMBER_RANK",      "LIMBER_REPLICAS",
+                                      "LIMBER_CONFIG", "LIMBER_LAUNCH_ID", "LIMBER_COORDINATOR",
+                                      "LIMBER_TOKEN",  "LIMBER_TERMINAL"};
+    std::vector<std::string> sections;
+    for (const auto& [key, field] : fields_) {
+      const std::string& name = known.emplace_back(variable_for(key));
+      if (const auto text = lookup(variables, name)) assign_field(field, name, *text);
+      if (const auto dot = key.find('.'); dot != std::string::npos) {
+        sections.push_back(variable_for(key.substr(0, dot + 1)));
+      }
+    }
+    // Only near misses are errors: Kubernetes, for one, makes variables from a service's name.
+    for (const auto& entry : variables) {
+      const std::string& name = entry.first;
+      if (!name.starts_with("LIMBER_")) continue;
+      const std::string guess = nearest(name, known);
+      const auto in_section = [&](const std::string& section) { return name.starts_with(section); };
+      if (guess != name &&
+          (edit_distance(name, guess) <= 2 || std::ranges::any_of(sections, in_section))) {
+        throw UsageError(fmt::format("unknown variable {}; did you mean {}?", name, guess));
+      }
+    }
+  }
+
+ private:
+  void apply_table(const toml::table& table, const std::string& prefix, const std::string& path) {
+    for (const auto& [name, node] : table) {
+      const std::string key = prefix + std::string(name.str());
+      const std::string place = fmt::format("{}:{}", path, node.source().begin.line);
+      if (const auto field = fields_.find(key); field != fields_.end()) {
+        assign_field(field->second, fmt::format("{}: {}", place, key), node);
+      } else if (node.is_table()) {
+        apply_table(*node.as_table(), key + ".", path);
+      } else {
+        std::vector<std::string> keys;
+        for (const auto& known : fields_) keys.push_back(known.first);
+        throw UsageError(
+            fmt::format("{}: unknown key {}; did you mean {}?", place, key, nearest(key, keys)));
+      }
+    }
+  }
+
+  std::map<std::string, Field> fields_;
+};
+
+}  // namespace
+
+Settings read_settings(Settings from_code, const Variables& variables) {
+  Reader reader(from_code);
+  if (const auto path = lookup(variables, "LIMBER_CONFIG")) reader.apply_file(*path);
+  reader.apply_variables(variables);
+  validate(from_code);
+  return from_code;
+}
+
+LogLevel log_level(const Settings& settings) {
+  constexpr std::array<std::string_view, 5> kNames{"debug", "info", "warning", "error", "off"};
+  const auto* const found = std::ranges::find(kNames, settings.log.level);
+  require(found != kNames.end(), "log.level", fmt::format("\"{}\"", settings.log.level),
+          "be debug, info, warning, error or off");
+  return static_cast<LogLevel>(found - kNames.begin());
+}
+
+}  // namespace limber

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <functional>
+#include <iosfwd>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+
+#include "limber/collective/internal/control_plane.hpp"
+#include "limber/runtime/job.hpp"
+
+namespace limber {
+
+using StateBytes = std::map<std::string, std::string>;
+
+struct TrackedState {
+  std::string name;
+  std::function<void(std::ostream&)> save;
+  std::function<void(std::istream&)> load;
+  TrackOptions options;
+  std::string rollback_copy;
+  bool restored = false;
+
+  /// Overwrites `bytes`, whose capacity is reused.
+  void write(std::string& bytes) const;
+  void read(std::string_view bytes) const;
+};
+
+/// The trainer's tracked states, and those from the checkpoint that it has not asked for yet.
+class StateRegistry {
+ public:
+  explicit StateRegistry(ControlPlane& plane) : plane_(plane) {}
+
+  void resume_from(StateBytes saved);
+  /// The job has moved past its checkpoint, so a state that the checkpoint lacks is simply new.
+  void note_caught_up() { catching_up_ = false; }
+
+  /// Collective. Loads the state from the checkpoint or from rank 0, and returns the bytes that it
+  /// was loaded from. It is tracked for as long as the caller keeps it.
+  std::string add(const std::shared_ptr<TrackedState>& state);
+
+  /// Overwrites `states`, reusing its strings.
+  void write_all(StateBytes& states) const;
+
+  void copy_for_rollback();
+  void roll_back();
+
+ private:
+  ControlPlane& plane_;
+  std::map<std::string, std::weak_ptr<TrackedState>> states_;
+  StateBytes unclaimed_;
+  bool catching_up_ = false;
+  bool any_rollback_ = false;
+};
+
+}  // namespace limber
