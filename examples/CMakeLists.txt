@@ -1,0 +1,24 @@
+find_package(CLI11 REQUIRED)
+find_package(Eigen3 REQUIRED NO_MODULE)
+find_package(ZLIB REQUIRED)
+
+# The benchmarks train the same model on the same data.
+add_library(fashion_mnist_parts STATIC fashion_mnist/images.cpp fashion_mnist/mlp.cpp
+            fashion_mnist/arguments.cpp)
+target_include_directories(fashion_mnist_parts PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(fashion_mnist_parts PUBLIC limber::limber
+                      PRIVATE CLI11::CLI11 Eigen3::Eigen ZLIB::ZLIB)
+limber_set_warnings(fashion_mnist_parts)
+
+# Eigen picks its instructions when it is compiled. Only this file uses them.
+option(LIMBER_EXAMPLES_NATIVE "Compile the examples' maths for this processor" ON)
+if(LIMBER_EXAMPLES_NATIVE)
+  set_source_files_properties(fashion_mnist/mlp.cpp PROPERTIES COMPILE_OPTIONS
+                              "-march=native;-Wno-maybe-uninitialized;-Wno-uninitialized")
+endif()
+if(LIMBER_SANITIZE) # unoptimised Eigen is too slow to reach the accuracy that the tests ask for
+  set_property(SOURCE fashion_mnist/mlp.cpp fashion_mnist/images.cpp APPEND
+               PROPERTY COMPILE_OPTIONS -O2 -fno-sanitize=all)
+endif()
+
+limber_add_program(fashion_mnist SOURCES fashion_mnist/main.cpp LINK fashion_mnist_parts)

@@ -1,0 +1,62 @@
+// An elastic trainer. The same binary runs alone, under `limber run`, or on a cluster.
+
+#include <chrono>
+#include <limber/limber.hpp>
+
+#include "fashion_mnist/arguments.hpp"
+#include "fashion_mnist/images.hpp"
+#include "fashion_mnist/mlp.hpp"
+
+namespace fashion {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+void train_and_report(limber::Job& job, const Arguments& args) {
+  const Images train_set(args.data, "train", args.train_samples);
+  const Images test_set(args.data, "t10k");
+  std::chrono::duration<double> training{0};
+
+  // sample: loop
+  Mlp model(job.seed());
+  Sgd sgd(model);
+  const auto saved_model = job.track("model", model);  // restored here, saved while it lives
+  const auto saved_sgd = job.track("optimizer", sgd);
+  limber::Gradients grads(job, model.size(), {.zero_on_advance = false});
+
+  limber::DataLoader train(job, "train", train_set, args.loader);  // {.batch_size = 32, ...}
+  limber::EvalLoader test(job, "test", test_set, {.local_batch_size = 500});
+  const auto accuracy = [&] {
+    for (auto& step : test) step.add("correct", model.count_correct(step.batch()));
+    return test.total("correct") / static_cast<double>(test.size());
+  };
+
+  for (const int epoch : args.effective_epochs ? job.effective_epochs(*args.effective_epochs)
+                                               : job.epochs(args.epochs)) {
+    const auto began = Clock::now();
+    for (auto& step : train) {
+      model.backward(step.batch(), grads.span());  // the gradient of this micro-batch's mean loss
+      if (step.reduce(grads)) {
+        sgd.update(grads.span(), 0.005 * (1 - job.fraction_done()) * step.lr_factor());
+      }
+    }
+    training += Clock::now() - began;
+    job.log("epoch {}: accuracy {:.4f}, batch size {}", epoch, accuracy(), train.batch_size());
+  }
+  // end of sample
+
+  job.log(R"({{"steps": {}, "samples": {}, "accuracy": {}, "test_samples": {}, "batch_size": {}, )"
+          R"("weights_hash": "{:016x}", "train_seconds": {:.6f}}})",
+          job.step(), job.samples(), accuracy(), test.size(), train.batch_size(), model.hash(),
+          training.count());
+}
+
+}  // namespace
+}  // namespace fashion
+
+int main(int argc, char** argv) {
+  fashion::Arguments args;
+  if (const auto exit_code = fashion::parse(argc, argv, args)) return *exit_code;
+  return limber::run({.seed = args.seed},
+                     [&](limber::Job& job) { fashion::train_and_report(job, args); });
+}
