@@ -1,6 +1,7 @@
 #include "support/process.hpp"
 
 #include <fcntl.h>
+#include <gtest/gtest.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -66,6 +67,31 @@ Process::Process(const Arguments& command, const Environment& environment) {
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&files);
   if (error != 0) throw_system_error("start " + command.front(), error);
+}
+
+Process::Process(const std::function<int()>& main, const Environment& environment) {
+  std::fflush(nullptr);
+  pid_ = ::fork();
+  if (pid_ < 0) throw_system_error("fork");
+  ::setpgid(pid_, pid_);
+  if (pid_ > 0) return;
+
+  const Arguments entries = child_environment(environment);
+  std::vector<char*> variables = pointers_to(entries);
+  environ = variables.data();
+  ::dup2(::open((streams_ / "out").c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600), STDOUT_FILENO);
+  ::dup2(::open((streams_ / "err").c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600), STDERR_FILENO);
+  const testing::TestResult& result =
+      *testing::UnitTest::GetInstance()->current_test_info()->result();
+  const int earlier_failures = result.total_part_count();
+  int status = kExpectationFailed;
+  try {
+    status = main();
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "uncaught: %s\n", error.what());
+  }
+  std::fflush(nullptr);
+  ::_exit(result.total_part_count() > earlier_failures ? kExpectationFailed : status);
 }
 
 Process::~Process() {

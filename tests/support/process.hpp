@@ -20,6 +20,8 @@ using Environment = std::map<std::string, std::string>;
 /// Long enough for a sanitizer build on a busy machine; only a failing test waits it out.
 inline constexpr Seconds kPatience{120};
 
+inline constexpr int kExpectationFailed = 99;
+
 /// Polls until `condition` holds. False if it still does not after `timeout`.
 [[nodiscard]] bool eventually(const std::function<bool()>& condition, Seconds timeout = kPatience);
 
@@ -31,6 +33,9 @@ std::string program(std::string_view name);
 class Process {
  public:
   explicit Process(const Arguments& command, const Environment& environment = {});
+  /// Forks, and exits with what `main` returns, or with kExpectationFailed if an EXPECT in it
+  /// fails. The test must not have started any thread.
+  Process(const std::function<int()>& main, const Environment& environment);
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
   ~Process();
