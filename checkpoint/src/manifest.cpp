@@ -20,9 +20,9 @@ std::string checksum_line(std::string_view body) {
 template <class Integer>
 Integer parse_hex(std::string_view digits) {
   Integer value = 0;
-  const char* const end = digits.data() + digits.size();
-  if (digits.size() != 2 * sizeof value ||
-      std::from_chars(digits.data(), end, value, 16).ptr != end) {
+  const char* const begin = digits.data();
+  const char* const end = begin + digits.size();
+  if (digits.size() != 2 * sizeof value || std::from_chars(begin, end, value, 16).ptr != end) {
     throw Error("the manifest has a malformed hexadecimal number");
   }
   return value;

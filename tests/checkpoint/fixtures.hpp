@@ -79,7 +79,11 @@ class HookedFileSystem final : public FileSystem {
   bool rename(const Path& from, const Path& to) override {
     return before("rename").rename(from, to);
   }
-  void discard(const Path& path) override { before("discard").discard(path); }
+  void discard(const Path& path) override {
+    // As in the real one, nothing is thrown from here: destructors call it.
+    EXPECT_NO_THROW(hook_("discard"));
+    inner_.discard(path);
+  }
   std::vector<std::string> list(const Path& path) override { return before("list").list(path); }
   bool exists(const Path& path) override { return before("exists").exists(path); }
 

@@ -170,9 +170,9 @@ using Rescue = Leases;
 
 TEST_F(Rescue, OneOfManySurvivorsSavesAndAllWaitForIt) {
   std::atomic<int> takes = 0;
-  std::vector<std::future<Steps>> survivors;
+  std::vector<std::future<Steps>> survivors(6);
   for (int rank = 0; rank < 6; ++rank) {
-    survivors.push_back(std::async(std::launch::async, [&, rank] {
+    survivors[rank] = std::async(std::launch::async, [&, rank] {
       const auto take = [&] {
         ++takes;
         return snapshot_at(10 + rank);
@@ -180,7 +180,7 @@ TEST_F(Rescue, OneOfManySurvivorsSavesAndAllWaitForIt) {
       const std::int64_t step = store_of(1).save_as_survivor(take, kPatience);
       EXPECT_EQ(steps_in(job.path()), Steps{step});
       return Steps{step};
-    }));
+    });
   }
   for (auto& survivor : survivors) {
     const Steps returned = survivor.get();
