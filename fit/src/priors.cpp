@@ -77,7 +77,7 @@ Form make_form(ModelKind kind, const TimedRows& rows) {
       {kStragglerShare, -3, 1},
       {kInterTime, scales.network - 0.7, 2},
       {kInterReplicaTime, -6, 1, kInterTime},
-      {kTreeTime, -1.5, 0.5, kInterTime},
+      {kTreeTime, -1.6, 0.3, kInterTime},
       {kIntraTime, kIntraToInter, 1.5, kInterTime},
       {kIntraReplicaTime, -1, 1, kIntraTime},
       {kRingShare, -0.3, 0.5},

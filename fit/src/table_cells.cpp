@@ -66,7 +66,7 @@ bool is_ascii(std::string_view text) {
 
 std::optional<Column> column_spelled(std::string_view letters) {
   for (const std::string_view prefix :
-       {"", "num", "numberof", "noof", "n", "mean", "avg", "average"}) {
+       {"", "num", "numberof", "noof", "of", "n", "mean", "avg", "average"}) {
     if (!letters.starts_with(prefix)) continue;
     for (int column = 0; column < kNumColumns; ++column) {
       if (is_listed(letters.substr(prefix.size()), kColumns[column].second)) {
@@ -75,21 +75,6 @@ std::optional<Column> column_spelled(std::string_view letters) {
     }
   }
   return std::nullopt;
-}
-
-// The digits of a whole part such as 1,024 or 1 024, or nothing if its groups are uneven.
-std::optional<std::string> ungrouped(std::string_view whole) {
-  const std::size_t first = whole.find_first_not_of(kDigits);
-  if (first == kNowhere) return std::string(whole);
-  const char mark = whole[first];
-  const bool starts_well = first >= 1 && first <= 3 && whole[0] != '0';
-  if (!starts_well || std::string_view(".,' _").find(mark) == kNowhere) return std::nullopt;
-  std::string digits(whole.substr(0, first));
-  for (whole.remove_prefix(first); !whole.empty(); whole.remove_prefix(4)) {
-    if (whole.size() < 4 || whole[0] != mark) return std::nullopt;
-    digits += whole.substr(1, 3);
-  }
-  return digits;
 }
 
 std::string_view unsigned_part(std::string_view cell) {
@@ -146,6 +131,9 @@ void tidy(std::string& cell) {
                                    {"\u03bc", "u"}}) {
       replace_all(cell, from, to);
     }
+    for (char ascii = '+'; ascii <= '9'; ++ascii) {  // the full-width signs, marks and digits
+      replace_all(cell, std::string{'\xef', '\xbc', static_cast<char>(ascii + 0x60)}, {&ascii, 1});
+    }
     // Latin-1's no-break space and micro sign, where they are not the tail of a UTF-8 character.
     for (std::size_t i = 0; i < cell.size(); ++i) {
       if (i > 0 && static_cast<unsigned char>(cell[i - 1]) >= 0x80) continue;
@@ -187,6 +175,21 @@ std::string quoted(std::string_view cell) {
     text += plain ? std::string(1, static_cast<char>(byte)) : fmt::format("\\x{:02x}", byte);
   }
   return text + (cell.size() > kLongest ? "...\"" : "\"");
+}
+
+std::optional<std::string> ungrouped(std::string_view whole) {
+  const std::size_t first = whole.find_first_not_of(kDigits);
+  if (first == kNowhere) return std::string(whole);
+  const char mark = whole[first];
+  const bool starts_well = first >= 1 && first <= 3 && whole[0] != '0';
+  if (!starts_well || std::string_view(".,' _").find(mark) == kNowhere) return std::nullopt;
+  std::string digits(whole.substr(0, first));
+  for (whole.remove_prefix(first); !whole.empty(); whole.remove_prefix(4)) {
+    const std::size_t next = std::min(whole.find_first_not_of(kDigits, 1), whole.size());
+    if (whole[0] != mark || next != 4) return std::nullopt;
+    digits += whole.substr(1, 3);
+  }
+  return digits;
 }
 
 bool is_ambiguous(std::string_view cell) {

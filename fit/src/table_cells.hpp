@@ -62,6 +62,9 @@ std::string quoted(std::string_view cell);
 /// The decimal mark that a number proves its table to use: '.', ',' or 0 if it proves neither.
 char proven_decimal_mark(std::string_view cell);
 
+/// The digits of a whole number such as 1,024 or 1 024, or nothing if its groups are uneven.
+std::optional<std::string> ungrouped(std::string_view whole);
+
 /// Whether a number such as 1,024 could be either a fraction or thousands.
 bool is_ambiguous(std::string_view cell);
 

@@ -64,23 +64,33 @@ Header find_header(const TextSource& source, Needs needs) {
   return best;
 }
 
+// 1,024 is whole only if the decimal mark is a point. 0 for a number that is whole either way.
+char mark_that_makes_whole(std::string_view number) {
+  if (!is_ambiguous(number) || number.ends_with("000")) return 0;
+  return number[number.size() - 4] == '.' ? ',' : '.';
+}
+
 // Judged by the numbers at the top of the table. Only "1,024" and its like depend on it.
 char find_decimal_mark(const TextSource& source, const Header& header) {
   std::set<char> proven;
+  char implied = 0;
   bool has_comma = false;
+  const Layout layout(header.record, Needs::kTimings);
   RecordReader reader(source.preview(), header.separator);
   for (Record record; next_tidy(reader, record);) {
-    if (record.line <= header.record.line) continue;
-    for (const auto& place : header.layout.places) {
+    for (int column = 0; column < kNumColumns && record.line > header.record.line; ++column) {
+      const auto& place = layout.places[column];
       if (!place || place->index >= record.cells.size()) continue;
       const std::string& cell = record.cells[place->index];
       const std::string_view number(cell.data(), cell.find_last_of(kDigits) + 1);
       if (!parse_number(number, '.')) continue;
       has_comma = has_comma || number.find(',') != std::string_view::npos;
       if (const char mark = proven_decimal_mark(number)) proven.insert(mark);
+      if (column < kStepTime && implied == 0) implied = mark_that_makes_whole(number);
     }
   }
   if (!proven.empty()) return proven.size() == 1 ? *proven.begin() : '\0';
+  if (implied != 0) return implied;
   // Spreadsheets separate with semicolons where the comma is the decimal mark.
   if (header.separator == ';') return has_comma ? ',' : '\0';
   return has_comma ? '\0' : '.';
@@ -159,22 +169,42 @@ bool TableReader::next() {
 }
 
 bool TableReader::is_data_row() {
-  const std::string& first = record_.cells.front();
-  const bool comment = first.starts_with('#') && !is_missing(first) && first.back() != '!' &&
-                       first.find_first_not_of(kDigits, 1) != std::string::npos;
+  const bool aside = is_comment() || is_total();
   const std::string_view batch = text(kLocalBatch);
-  if (!comment && !batch.empty() && kDigits.find(batch.front()) != std::string_view::npos) {
+  if (!aside && !batch.empty() && kDigits.find(batch.front()) != std::string_view::npos) {
     // Nearly every row ends here. A numbered caption lacks the other keys.
     if (has_value(kReplicas) || has_value(kPlacement)) return true;
   }
-  if (std::ranges::all_of(record_.cells, is_missing) || take_units_row()) return false;
-  if (Layout(record_, needs_).known >= 2 && !(comment && Layout(record_, needs_).missing)) {
+  if (std::ranges::all_of(record_.cells, is_missing)) return false;
+  if (const Layout named(record_, needs_); named.known >= 2 && !(aside && named.missing)) {
     adopt_header(record_);  // of a further table, joined to the first
     return false;
   }
-  if (!comment && !is_caption()) return true;
+  if (!aside && take_units_row()) return false;
+  if (!aside && !is_caption()) return true;
   if (captions_++ == 0) first_caption_line_ = record_.line;
   return false;
+}
+
+bool TableReader::is_comment() const {
+  const std::string& first = record_.cells.front();
+  if (!first.starts_with('#') || is_missing(first)) return false;
+  if (first.ends_with('!') || first.ends_with('?')) return is_caption();  // #DIV/0! and #NAME?
+  // "#1" is a run's number, unless it stands where a value should.
+  return first.find_first_not_of(kDigits, 1) != std::string::npos ||
+         std::ranges::any_of(layout_.places, [](const auto& at) { return at && at->index == 0; });
+}
+
+bool TableReader::is_total() const {
+  const auto label = std::ranges::find_if_not(record_.cells, is_missing);
+  if (label == record_.cells.end()) return false;
+  const std::string letters = letters_of(*label);
+  // A whole column may say "mean", but then its rows have their keys.
+  const bool keyed = has_value(kLocalBatch) && (has_value(kNodes) || has_value(kPlacement)) &&
+                     label->data() != text(kNodes).data();
+  return letters == "total" || letters == "totals" || letters == "grandtotal" ||
+         letters == "subtotal" || letters == "sum" ||
+         (!keyed && (letters == "mean" || letters == "average"));
 }
 
 bool TableReader::take_units_row() {
@@ -195,14 +225,10 @@ bool TableReader::take_units_row() {
   return true;
 }
 
-// A line of words alone, or a row of totals.
+// A line of words alone. The record must not be blank.
 bool TableReader::is_caption() const {
   const auto label = std::ranges::find_if_not(record_.cells, is_missing);
   const std::string letters = letters_of(*label);
-  for (const char* total :
-       {"total", "totals", "grandtotal", "subtotal", "sum", "mean", "average"}) {
-    if (letters == total) return true;
-  }
   // A data row with the wrong separator is one cell too, but it is mostly digits.
   const auto digits = std::ranges::count_if(letters, [](char c) { return c >= '0' && c <= '9'; });
   const bool wordy = letters.front() > '9' || 2 * digits < std::ssize(letters);
@@ -221,10 +247,8 @@ std::string_view TableReader::text(Column column) const {
 
 std::int64_t TableReader::whole(Column column, std::int64_t least, std::int64_t most) const {
   const std::string_view cell = text(column);
-  char mark = decimal_mark_;
-  if (is_ambiguous(cell) && (mark == 0 || needs_ == Needs::kKeys) && !cell.ends_with("000")) {
-    mark = cell[cell.size() - 4] == '.' ? ',' : '.';  // 1,024 is whole only as thousands
-  } else if (is_ambiguous(cell) && mark == 0) {
+  const char mark = decimal_mark_ != 0 ? decimal_mark_ : mark_that_makes_whole(cell);
+  if (mark == 0 && is_ambiguous(cell)) {
     refuse(column, "be written without a thousands mark, which here could be a decimal mark");
   }
   const std::optional<double> value = parse_number(cell, mark == 0 ? '.' : mark);

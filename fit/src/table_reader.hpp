@@ -59,6 +59,8 @@ class TableReader {
   void adopt_header(const Record& header);
   bool is_data_row();
   bool take_units_row();
+  [[nodiscard]] bool is_comment() const;
+  [[nodiscard]] bool is_total() const;
   [[nodiscard]] bool is_caption() const;
 
   Needs needs_;

@@ -17,8 +17,10 @@ constexpr std::int64_t kMaxCount = 1'000'000'000'000'000;  // still exact in a d
 
 // Pollux's placement has one digit a node: that node's replicas.
 ProfileKey read_placement(const TableReader& table) {
-  std::string_view digits = table.text(kPlacement);
-  if (digits.ends_with(".0") || digits.ends_with(",0")) digits.remove_suffix(2);
+  std::string digits(table.text(kPlacement));
+  // A spreadsheet takes it for a number, and may add a decimal or group its thousands.
+  if (digits.ends_with(".0") || digits.ends_with(",0")) digits.resize(digits.size() - 2);
+  if (auto plain = ungrouped(digits)) digits = std::move(*plain);
   if (digits.empty() || digits.find_first_not_of("123456789") != std::string_view::npos) {
     table.refuse(kPlacement, "be one digit from 1 to 9 for each node");
   }

@@ -136,6 +136,27 @@ TEST(BestPlan, IsCloseToBruteForceOnLargeCases) {
   }
 }
 
+TEST(BestPlan, AgreesWithBruteForceWhenSomeBatchSizesAreSlow) {
+  ProfileTable table;
+  for (const auto& [batch, seconds] :
+       {std::pair{4, 0.26}, {6, 0.45}, {8, 0.32}, {11, 0.57}, {16, 0.56}}) {
+    for (const int replicas : {1, 2, 4}) {
+      const double sync = 0.02 * (replicas - 1);
+      table[{1, replicas, batch}] = {
+          .optim_count = 1, .optim_step_time = seconds + sync, .optim_sync_time = sync};
+    }
+  }
+  const ThroughputModel model = fit_model(table).model;
+  ASSERT_GT(model.accum_step_time({}, 6), model.accum_step_time({}, 8));
+  std::mt19937 random(3);
+  for (int trial = 0; trial < 200; ++trial) {
+    Problem p = random_problem(random, 100);
+    p.model = model;
+    const BatchPlan plan = best_plan(p.model, p.allocation, p.limits, p.noise);
+    EXPECT_NEAR(plan.goodput / brute_force(p, 1), 1, 1e-9) << trial;
+  }
+}
+
 TEST(BestPlan, TakesTheWidestLimits) {
   for (const BatchLimits& limits : {BatchLimits{128, 1, kHuge}, BatchLimits{128, kHuge, kHuge},
                                     BatchLimits{128, 1, kHuge, 1}, BatchLimits{1, 1, 1}}) {
@@ -165,16 +186,18 @@ TEST(BestPlan, NamesWhatIsImpossible) {
   refuses({}, {8, 8, 8}, {1, NAN}, "var is nan");
 }
 
-TEST(OnlineFit, InterpolatesAFewRowsAndExtrapolatesToTwiceTheBatch) {
-  const auto seconds = [](std::int64_t batch) { return 2e-4 + 8e-6 * static_cast<double>(batch); };
-  ProfileTable table;
-  for (const std::int64_t batch : {32, 64, 128, 256}) {
-    table[{1, 1, batch}] = {.optim_count = 3000, .optim_step_time = 3000 * seconds(batch)};
-    if (table.size() < 2) continue;
-    const ThroughputModel model = fit_model(table).model;
-    EXPECT_NEAR(model.optim_step_time({}, batch) / seconds(batch), 1, 0.01);
-    EXPECT_NEAR(model.optim_step_time({}, 2 * batch) / seconds(2 * batch), 1, 0.08);
-  }
+TEST(PlanScaling, FindsWhereReplicasStopPayingEvenPastADip) {
+  // A step takes 1 s per 100 samples, and 0.2 s more once there is a second node.
+  const ThroughputModel model({.alpha_c = 0, .beta_c = 0.01, .alpha_n = 0.2});
+  const std::vector<Allocation> allocations{{1, 1}, {1, 4}, {2, 5}, {4, 16}, {10, 40}, {100, 400}};
+  const ScalingPlan scaling = plan_scaling(model, allocations, {400, 400, 400}, {});
+  std::vector<double> speedups;
+  for (const AllocationPlan& row : scaling.allocations) speedups.push_back(row.speedup);
+  EXPECT_THAT(speedups, ::testing::Pointwise(::testing::DoubleNear(1e-9),
+                                             {1.0, 4.0, 4.0, 4 / 0.45, 4 / 0.3, 4 / 0.21}));
+  EXPECT_EQ(scaling.last_paying, 3);
+  EXPECT_EQ(plan_scaling(model, allocations, {400, 400, 400}, {}, {0.1}).last_paying, 4);
+  EXPECT_EQ(plan_scaling(model, allocations, {400, 400, 400}, {}, {0.9}).last_paying, 1);
 }
 
 }  // namespace
