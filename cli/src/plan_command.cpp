@@ -55,6 +55,7 @@ std::optional<LoaderRecord> choose_loader(const JobRecord& record,
   if (!name && record.loaders.empty()) return std::nullopt;
   if (!name && record.loaders.size() == 1) return record.loaders.begin()->second;
   std::vector<std::string> names;
+  names.reserve(record.loaders.size());
   for (const auto& entry : record.loaders) {
     names.push_back(json(entry.first).dump(-1, ' ', true, json::error_handler_t::replace));
   }

@@ -192,6 +192,7 @@ TEST(PlanScaling, FindsWhereReplicasStopPayingEvenPastADip) {
   const std::vector<Allocation> allocations{{1, 1}, {1, 4}, {2, 5}, {4, 16}, {10, 40}, {100, 400}};
   const ScalingPlan scaling = plan_scaling(model, allocations, {400, 400, 400}, {});
   std::vector<double> speedups;
+  speedups.reserve(allocations.size());
   for (const AllocationPlan& row : scaling.allocations) speedups.push_back(row.speedup);
   EXPECT_THAT(speedups, ::testing::Pointwise(::testing::DoubleNear(1e-9),
                                              {1.0, 4.0, 4.0, 4 / 0.45, 4 / 0.3, 4 / 0.21}));

@@ -12,6 +12,7 @@
 namespace limber {
 namespace {
 
+using namespace std::string_literals;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
@@ -56,20 +57,20 @@ TEST(TimingTable, ReadsTheSameRowsInEveryForm) {
       "\xef\xbb\xbf" + kHeader + "1,1,32,0.0248,0\r\n2,8,1024,1.457,0.035\r\n\x1a",
       "Nodes,GPUs,Local Batch Size,Step Time (s),Sync Time (s)\r1,1,32,.0248,\r2,8,1024,1.457,.035",
       "sep=;\nnodes;replicas;localBsz;stepTime;syncTime\n1;1;32;0,0248;0\n2;8;1.024;1,457;0,035\n",
-      "nodes\treplicas\tlocal_bsz\tstep_time_ms\tsync [\xb5s]\n1\t1\t32\t24.8\tn/a\n"
-      "2\t8\t1,024\t1,457.0\t35 000\n",
+      "nodes\treplicas\tlocal_bsz\tstep_time_ms\tsync [\xb5s]\n1\t1\t32\t24.8\tn/a\n"s +
+          "2\t8\t1,024\t1,457.0\t35 000\n",
       kHeader + "1,1,32,\"0,0248\",0\n2,8,1\u00a0024,\"1,457\",\"0,035\"\n",
       kHeader + ",,samples,ms,ms\n1,1,32,24.8,0\n2,8,1024,1457,35\n",
       kHeader + "1,1,32,24.8 ms,-\n2,8,1024,1.457s,35000\u03bcs\n",
       kHeader + " +1 ,'1,=\"32\",2.48E-2,0.0,,\n2.0,\uff18,1.024e3,1.457,0.035\n",
-      ",note,sync_time,step_time,local_bsz,placement\n0,\"a, \"\"b\"\"\nc\",0,0.0248,32.0,1\n"
-      "#1,5\" disk,0.035,1.457,1024.0,53\n",
+      ",note,sync_time,step_time,local_bsz,placement\n0,\"a, \"\"b\"\"\nc\",0,0.0248,32.0,1\n"s +
+          "#1,5\" disk,0.035,1.457,1024.0,53\n",
       "Step times by nodes, replicas and batch\n\n,,,\n" + kHeader + "Cluster A\n" + kRows +
           "Total,9,1056,1.4818,0.035\nAverage,,,0.74,0.01\n#4,4,8,1,0\nExported 2026-01-05\n",
-      "| nodes | replicas | local batch | step time | sync time |\n|--|--|--|--:|--:|\n"
-      "| 1 | 1 | 32 | 0.0248 | 0 |\n| 2 | 8 | 1024 | 1.457 | 0.035 |\n",
-      "  nodes  replicas  local_bsz  step_time  sync_time\n      1  1  32  0.0248  0\n"
-      "      2  8  1024  1.457  0.035  \n",
+      "| nodes | replicas | local batch | step time | sync time |\n|--|--|--|--:|--:|\n"s +
+          "| 1 | 1 | 32 | 0.0248 | 0 |\n| 2 | 8 | 1024 | 1.457 | 0.035 |\n",
+      "  nodes  replicas  local_bsz  step_time  sync_time\n      1  1  32  0.0248  0\n"s +
+          "      2  8  1024  1.457  0.035  \n",
       kHeader + "1,1,32,0.0248,0\nsync_ms,step_ms,local_bsz,placement\n35,1457,1024,44\n",
       "# of nodes,n_gpus,\"micro\nbatch\",mean step time in seconds,sync_time\n" + kRows,
   };
