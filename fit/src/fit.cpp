@@ -38,9 +38,10 @@ double row_deviation(const Estimate& estimate, const Corrections& corrections,
   const auto count = static_cast<double>(errors.size());
   // Among few rows, the 90th percentile would be the one outlier.
   const double shown = count < 20 ? quantile(errors, 0.5) / 0.674 : quantile(errors, 0.9) / 1.645;
-  return std::sqrt(
-      (count * shown * shown + kRowsToShowDeviation * std::pow(kUsualRowDeviation, 2)) /
-      (estimate.optim_freedom + kRowsToShowDeviation));
+  const double freedom = estimate.optim_freedom + kRowsToShowDeviation;
+  const double squares =
+      count * shown * shown + kRowsToShowDeviation * std::pow(kUsualRowDeviation, 2);
+  return std::sqrt(squares / freedom) * (1 + 1 / freedom);  // about as Student's t is wider
 }
 
 ThroughputModel fit_rows(TimedRows rows, ModelKind kind) {

@@ -74,7 +74,7 @@ Form make_form(ModelKind kind, const TimedRows& rows) {
       {kSampleTime, half_compute - scales.batch, 1.5},
       {kSaturation, -1.5, 1.2},
       {kComputeContention, -3.5, 1.2},
-      {kStragglerShare, -3, 1},
+      {kStragglerShare, -2.5, 1.5},  // near 1 where replicas wait for cores
       {kInterTime, scales.network - 0.7, 2},
       {kInterReplicaTime, -6, 1, kInterTime},
       {kTreeTime, -1.6, 0.3, kInterTime},
