@@ -69,6 +69,11 @@ class Assembly {
  private:
   [[nodiscard]] bool expired() const { return Clock::now() > deadline_; }
 
+  void note_awake() {
+    const Seconds gap = Clock::now() - std::exchange(last_awake_, Clock::now());
+    was_frozen_ = was_frozen_ || gap > options_.timeouts.heartbeat + kPollInterval * 10;
+  }
+
   // Waits briefly for an event, and throws a failure that a peer reports.
   std::optional<LinkEvent> poll(Seconds interval = kPollInterval) {
     if (!give_up_ && options_.cancelled()) give_up_ = deadline_after(kCancelGrace);
@@ -78,6 +83,7 @@ class Assembly {
                                                        options_.rank));
     }
     auto event = transport_.next(deadline_after(interval));
+    note_awake();
     if (carries(event, Frame::Kind::kFailure)) throw to_failure(event->frame);
     return event;
   }
@@ -185,14 +191,14 @@ class Assembly {
   void join() {
     Seconds pause{0.001};
     std::string obstacle = "it has published no address in " + options_.directory.string();
-    auto last_awake = Clock::now();
     for (std::size_t attempt = 0; !expired(); ++attempt) {
-      // With no launch id to tell them apart, the rank 0 that it would find may be a later one.
-      if (options_.launch_id.empty() && !options_.coordinator &&
-          Clock::now() - last_awake > options_.timeouts.heartbeat + kPollInterval * 10) {
+      const auto invitation = find_invitation(options_);
+      note_awake();
+      // With no launch id to tell them apart, the rank 0 that it has found may be a later one.
+      if (was_frozen_ && options_.launch_id.empty() && !options_.coordinator) {
         throw GroupFailure(Kind::kPeerLost, "this rank was frozen while it waited for rank 0");
       }
-      if (const auto invitation = find_invitation(options_)) {
+      if (invitation) {
         const std::string& host = invitation->hosts.at(attempt % invitation->hosts.size());
         try {
           enter(host, *invitation);
@@ -203,7 +209,6 @@ class Assembly {
           transport_.stop_listening();
         }
       }
-      last_awake = Clock::now();
       poll(pause);
       pause = std::min(pause * 1.3, kPollInterval * 5);
     }
@@ -298,6 +303,8 @@ class Assembly {
   const Logger& log_;
   Clock::time_point deadline_ = deadline_after(options_.timeouts.start);
   std::optional<Clock::time_point> give_up_;
+  Clock::time_point last_awake_ = Clock::now();
+  bool was_frozen_ = false;
   Membership membership_;
 };
 
