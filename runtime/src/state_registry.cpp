@@ -110,7 +110,8 @@ std::string StateRegistry::add(const std::shared_ptr<TrackedState>& state) {
     state->restored = true;
   } else if (catching_up_ && earlier == states_.end() && !state->options.optional) {
     throw UsageError(fmt::format(
-        "the checkpoint has no state \"{}\"; if it is new, track it with {{.optional = true}}",
+        "the checkpoint has no state \"{}\"; if it is new, track it with {{.optional = true}} "
+        "(a state is saved only while its handle lives)",
         name));
   } else {
     if (plane_.rank() == 0) state->write(bytes);
