@@ -37,7 +37,7 @@ JobCore::JobCore(Settings job_settings, const GroupOptions& launch, std::optiona
       reducer(plane, settings.network.shared_memory, log),
       course(record, settings.limit.steps),
       profiler(record.profile, plane.num_nodes(), plane.size()),
-      memory_guard(directory, plane.rank(), log),
+      memory_guard(directory, plane.rank(), plane.roster().generation, log),
       launched_(launched) {
   plane.on_failure([this](const GroupFailure& failure) { survive(failure); });
   if (!checkpointer.enabled()) job_log.warn("LIMBER_DIR is not set, so nothing will be saved");

@@ -1,6 +1,7 @@
 #include "memory_guard.hpp"
 
 #include <algorithm>
+#include <map>
 #include <new>
 #include <nlohmann/json.hpp>
 
@@ -8,13 +9,34 @@
 #include "limber/base/internal/files.hpp"
 
 namespace limber {
-
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(MemoryGuard::Attempt, loader, local_bsz, deaths,
-                                                boot_id, oom_kills)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(MemoryGuard::Notes, completed, caps, attempt,
-                                                attempting)
-
 namespace {
+
+// Two files, because a rank may fail at the very moment that rank 0 notes a trial.
+constexpr const char* kTrialsFile = "memory-trials.json";
+constexpr const char* kCapsFile = "memory-cap.json";
+
+struct Trial {
+  std::uint64_t generation = 0;  // of the launch that is in the middle of it; else 0
+  std::string loader;
+  std::int64_t local_bsz = 0;
+  int deaths = 0;
+  std::string boot_id;
+  std::int64_t oom_kills = 0;  // the kernel's count beforehand
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Trial, generation, loader, local_bsz, deaths,
+                                                boot_id, oom_kills)
+
+struct Trials {
+  std::map<std::string, std::int64_t> completed;
+  Trial latest;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Trials, completed, latest)
+
+struct Caps {
+  std::map<std::string, std::int64_t> caps;
+  std::uint64_t explained_generation = 0;  // the last launch known to have ended by an exception
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Caps, caps, explained_generation)
 
 std::string boot_id() {
   return read_small_file("/proc/sys/kernel/random/boot_id").value_or("");
@@ -39,96 +61,120 @@ bool is_out_of_memory(const std::exception& error) {
 
 }  // namespace
 
-MemoryGuard::MemoryGuard(const std::filesystem::path& job_directory, int rank, Logger log)
-    : file_(job_directory.empty() ? job_directory : job_directory / "memory-cap.json"),
-      writes_(rank == 0 && !file_.empty()),
-      log_(std::move(log)) {
-  if (!writes_) return;
-  read();
-  if (notes_.attempting) judge_last_launch();
+struct MemoryGuard::Impl {
+  // The guard is a precaution: trouble with its files must not end the job.
+  template <class Notes>
+  void read(const char* name, Notes& notes) const {
+    try {
+      if (const auto text = read_small_file(directory / name)) {
+        notes = nlohmann::json::parse(*text).get<Notes>();
+      }
+    } catch (const std::exception& error) {
+      log.warn("ignoring {}: {}", (directory / name).string(), error.what());
+    }
+  }
+
+  void write(const char* name, const nlohmann::json& notes) const {
+    try {
+      replace_file(directory / name, notes.dump(1), {.durable = false});
+    } catch (const Error& error) {
+      log.warn("{}", error.what());
+    }
+  }
+
+  void read_both() {
+    read(kTrialsFile, trials);
+    read(kCapsFile, learnt);
+  }
+
+  void judge_last_launch() {
+    Trial& trial = trials.latest;
+    const std::uint64_t ended_in_it = std::exchange(trial.generation, 0);
+    if (ended_in_it == 0) return;
+    if (ended_in_it != learnt.explained_generation) {
+      ++trial.deaths;
+      if (trial.boot_id == boot_id() && oom_kills() > trial.oom_kills) {
+        lower_cap(trial.loader, trial.local_bsz, "was killed by the kernel for lack of memory");
+      } else if (trial.deaths >= 2) {
+        lower_cap(trial.loader, trial.local_bsz, "died twice in its first step");
+      }
+    }
+    write(kTrialsFile, trials);
+  }
+
+  void lower_cap(const std::string& name, std::int64_t too_large, std::string_view cause) {
+    const std::int64_t completed = trials.completed[name];
+    const std::int64_t cap =
+        std::max({std::int64_t{1}, too_large / 2, completed < too_large ? completed : 0});
+    learnt.caps[name] = cap;
+    write(kCapsFile, learnt);
+    log.warn(
+        "the job {} at a local batch of {}, so loader \"{}\" now accumulates micro-batches of at "
+        "most {}; delete {} to lift that",
+        cause, too_large, name, cap, (directory / kCapsFile).string());
+  }
+
+  std::filesystem::path directory;
+  bool keeps_trials;
+  std::uint64_t generation;
+  Logger log;
+  Trials trials;
+  Caps learnt;
+  std::string loader;          // of the step in progress
+  std::int64_t local_bsz = 0;  // 0 between steps
+};
+
+MemoryGuard::MemoryGuard(const std::filesystem::path& job_directory, int rank,
+                         std::uint64_t generation, Logger log)
+    : impl_(std::make_unique<Impl>(
+          Impl{job_directory, rank == 0 && !job_directory.empty(), generation, std::move(log)})) {
+  if (!impl_->keeps_trials) return;
+  impl_->read_both();
+  impl_->judge_last_launch();
 }
 
+MemoryGuard::~MemoryGuard() = default;
+
 std::optional<std::int64_t> MemoryGuard::cap(const std::string& loader) const {
-  const auto found = notes_.caps.find(loader);
-  if (found == notes_.caps.end() || found->second < 1) return std::nullopt;
+  const auto found = impl_->learnt.caps.find(loader);
+  if (found == impl_->learnt.caps.end() || found->second < 1) return std::nullopt;
   return found->second;
 }
 
 bool MemoryGuard::begin_step(const std::string& loader, std::int64_t local_bsz) {
-  loader_ = loader;
-  local_bsz_ = local_bsz;
-  if (!writes_ || local_bsz <= notes_.completed[loader]) return false;
-  const bool again = notes_.attempt.loader == loader && notes_.attempt.local_bsz == local_bsz;
-  notes_.attempt = {loader, local_bsz, again ? notes_.attempt.deaths : 0, boot_id(), oom_kills()};
-  notes_.attempting = true;
-  write();
+  impl_->loader = loader;
+  impl_->local_bsz = local_bsz;
+  if (!impl_->keeps_trials || local_bsz <= impl_->trials.completed[loader]) return false;
+  Trial& trial = impl_->trials.latest;
+  const bool again = trial.loader == loader && trial.local_bsz == local_bsz;
+  trial = {impl_->generation, loader, local_bsz, again ? trial.deaths : 0, boot_id(), oom_kills()};
+  impl_->write(kTrialsFile, impl_->trials);
   return true;
 }
 
 void MemoryGuard::complete_step() {
-  if (notes_.attempting)
-    notes_.completed[loader_] = std::max(notes_.completed[loader_], local_bsz_);
+  if (impl_->trials.latest.generation != 0)
+    impl_->trials.completed[impl_->loader] = impl_->local_bsz;
   abandon_step();
 }
 
 void MemoryGuard::abandon_step() {
-  if (std::exchange(notes_.attempting, false)) {
-    notes_.attempt = {};
-    write();
-  }
-  local_bsz_ = 0;
+  impl_->local_bsz = 0;
+  if (impl_->trials.latest.generation == 0) return;
+  impl_->trials.latest = {};
+  impl_->write(kTrialsFile, impl_->trials);
 }
 
 bool MemoryGuard::note_failure(const std::exception& error) {
-  if (file_.empty() || local_bsz_ == 0) return false;
-  read();
-  const bool lowered = is_out_of_memory(error) && local_bsz_ > 1;
-  if (lowered) lower_cap(loader_, local_bsz_, "ran out of memory");
-  // Either way the cause is known, and the next launch need not guess.
-  if (std::exchange(notes_.attempting, false) || lowered) write();
-  return lowered;
-}
-
-void MemoryGuard::judge_last_launch() {
-  Attempt& attempt = notes_.attempt;
-  ++attempt.deaths;
-  if (attempt.boot_id == boot_id() && oom_kills() > attempt.oom_kills) {
-    lower_cap(attempt.loader, attempt.local_bsz, "was killed by the kernel for lack of memory");
-  } else if (attempt.deaths >= 2) {
-    lower_cap(attempt.loader, attempt.local_bsz, "died twice in its first step");
+  if (impl_->directory.empty() || impl_->local_bsz == 0) return false;
+  impl_->read_both();
+  impl_->learnt.explained_generation = impl_->generation;
+  if (is_out_of_memory(error) && impl_->local_bsz > 1) {
+    impl_->lower_cap(impl_->loader, impl_->local_bsz, "ran out of memory");
+    return true;
   }
-  notes_.attempting = false;
-  write();
-}
-
-void MemoryGuard::lower_cap(const std::string& loader, std::int64_t local_bsz,
-                            std::string_view cause) {
-  const std::int64_t completed = notes_.completed[loader];
-  const std::int64_t cap =
-      std::max({std::int64_t{1}, local_bsz / 2, completed < local_bsz ? completed : 0});
-  notes_.caps[loader] = cap;
-  log_.warn(
-      "the job {} at a local batch of {}, so loader \"{}\" now accumulates micro-batches of at "
-      "most {}; delete {} to lift that",
-      cause, local_bsz, loader, cap, file_.string());
-}
-
-// The guard is a precaution: trouble with its file must not end the job.
-void MemoryGuard::read() {
-  try {
-    if (const auto text = read_small_file(file_))
-      notes_ = nlohmann::json::parse(*text).get<Notes>();
-  } catch (const std::exception& error) {
-    log_.warn("ignoring {}: {}", file_.string(), error.what());
-  }
-}
-
-void MemoryGuard::write() const {
-  try {
-    replace_file(file_, nlohmann::json(notes_).dump(1), {.durable = false});
-  } catch (const Error& error) {
-    log_.warn("{}", error.what());
-  }
+  impl_->write(kCapsFile, impl_->learnt);
+  return false;
 }
 
 }  // namespace limber
