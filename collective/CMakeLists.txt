@@ -1,6 +1,6 @@
 find_package(Boost 1.74 REQUIRED)
 find_package(Gloo REQUIRED)
-find_package(hwy REQUIRED)
+find_package(hwy REQUIRED GLOBAL)
 find_package(nlohmann_json REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(sodium REQUIRED IMPORTED_TARGET libsodium)

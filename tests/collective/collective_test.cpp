@@ -1,0 +1,230 @@
+#include <gmock/gmock.h>
+#include <hwy/targets.h>
+
+#include <cmath>
+#include <limits>
+#include <random>
+
+#include "blend.hpp"
+#include "limber/collective/internal/reducer.hpp"
+#include "support/cluster.hpp"
+
+namespace limber::test {
+namespace {
+
+using testing::Each;
+using testing::ElementsAre;
+
+testing::AssertionResult on_ranks(int size, const std::function<void(ControlPlane&)>& body) {
+  const Scratch directory;
+  return Cluster(size, directory.path(),
+                 [&](int rank) {
+                   ControlPlane plane({.rank = rank, .size = size, .directory = directory.path()},
+                                      {});
+                   body(plane);
+                   plane.barrier("the end");
+                   return 0;
+                 })
+      .all_exit_with(0);
+}
+
+std::vector<float> random_values(std::size_t size, std::uint32_t seed) {
+  std::mt19937 random(seed);
+  std::vector<float> values(size);
+  for (float& value : values) value = std::normal_distribution<float>(0.5)(random);
+  return values;
+}
+
+class Collectives : public testing::TestWithParam<int> {};
+INSTANTIATE_TEST_SUITE_P(Ranks, Collectives, testing::Values(1, 2, 5));
+
+TEST_P(Collectives, CarryTypedValues) {
+  EXPECT_TRUE(on_ranks(GetParam(), [](ControlPlane& plane) {
+    Group& group = plane.group();
+    const int rank = group.rank();
+    const int size = group.size();
+    EXPECT_EQ(group.num_nodes(), 1);
+    EXPECT_EQ(group.local_rank(), rank);
+    EXPECT_EQ(group.allreduce(rank + 1), size * (size + 1) / 2);
+    EXPECT_TRUE(group.allreduce(rank == size - 1, std::logical_or<>()));
+    EXPECT_EQ(group.allreduce(0.5 * rank, [](double a, double b) { return std::max(a, b); }),
+              0.5 * (size - 1));
+    EXPECT_THAT(group.allreduce(std::vector<int>{1, 2}), ElementsAre(size, 2 * size));
+    EXPECT_EQ(group.broadcast(std::to_string(rank), size - 1), std::to_string(size - 1));
+    EXPECT_EQ(group.broadcast(std::string(rank, 'x')), "");
+  }));
+}
+
+TEST(Broadcast, HasNoSizeLimitUnlikeAllreduce) {
+  EXPECT_TRUE(on_ranks(3, [](ControlPlane& plane) {
+    Group& group = plane.group();
+    for (const std::size_t size : {std::size_t{1} << 20, (std::size_t{9} << 20) + 1}) {
+      const std::string sent = std::string(size - 1, 'a') + 'z';
+      EXPECT_TRUE(group.broadcast(group.rank() == 1 ? sent : "", 1) == sent);
+    }
+    EXPECT_THROW((void)group.allreduce(std::vector<char>(9 << 20)), UsageError);
+  }));
+}
+
+TEST(AsyncAllreduce, ReturnsBeforeThePeersJoinAndCompletesInAnyOrder) {
+  const Scratch flags;
+  EXPECT_TRUE(on_ranks(2, [&](ControlPlane& plane) {
+    if (plane.rank() == 1) {
+      EXPECT_TRUE(eventually([&] { return exists(flags / "started"); }));
+    }
+    const Future<int> first = plane.group().allreduce_async(1);
+    const Future<int> second = plane.group().allreduce_async(10);
+    if (plane.rank() == 0) {
+      EXPECT_FALSE(first.ready());
+      write_file(flags / "started", "");
+    }
+    EXPECT_EQ(second.get(), 20);
+    EXPECT_TRUE(first.ready());
+    EXPECT_EQ(first.get(), 2);
+  }));
+}
+
+TEST(Barrier, HoldsEveryRankUntilTheLastArrives) {
+  const Scratch flags;
+  EXPECT_TRUE(on_ranks(4, [&](ControlPlane& plane) {
+    for (int round = 0; round < 20; ++round) {
+      write_file(flags / fmt::format("{}-{}", round, plane.rank()), "");
+      plane.group().barrier();
+      for (int rank = 0; rank < 4; ++rank)
+        EXPECT_TRUE(exists(flags / fmt::format("{}-{}", round, rank)));
+    }
+  }));
+}
+
+TEST(Blend, MatchesDoublePrecisionOnEveryInstructionSet) {
+  for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
+    for (const std::size_t size : {1, 31, 64, 4099, 9000}) {
+      for (const auto& [term_count, target_count] :
+           {std::pair(1, 0), {1, 1}, {2, 1}, {2, 2}, {3, 3}}) {
+        std::vector<std::vector<float>> buffers;
+        std::vector<Term> terms;
+        std::vector<float*> targets;
+        std::vector<double> expected(size);
+        Norms norms;
+        for (int i = 0; i < term_count; ++i) {
+          std::vector<float>& values = buffers.emplace_back(random_values(size + 1, i));
+          const float coefficient = 1 / static_cast<float>(i + 1);
+          terms.push_back({values.data(), coefficient});
+          if (i < target_count) targets.push_back(values.data());
+          for (std::size_t at = 0; at < size; ++at) {
+            expected[at] += coefficient * values[at + 1];
+            norms.terms += coefficient * std::pow(values[at + 1], 2);
+          }
+        }
+        for (const double value : expected) norms.result += value * value;
+        const float outside = buffers[0][0];
+
+        const Norms actual = blend(terms, targets, 1, size + 1);
+        EXPECT_NEAR(actual.terms / norms.terms, 1, 1e-5) << hwy::TargetName(target);
+        EXPECT_NEAR(actual.result / norms.result, 1, 1e-5) << hwy::TargetName(target);
+        EXPECT_EQ(buffers[0][0], outside);
+        for (const float* result : targets) {
+          for (std::size_t at = 0; at < size; ++at) ASSERT_NEAR(result[at + 1], expected[at], 1e-5);
+        }
+      }
+    }
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+struct Plane {
+  int ranks;
+  bool shared_memory;
+
+  friend std::ostream& operator<<(std::ostream& out, const Plane& plane) {
+    return out << plane.ranks << (plane.shared_memory ? "SharingMemory" : "OverGloo");
+  }
+};
+
+class Reductions : public testing::TestWithParam<Plane> {
+ protected:
+  static testing::AssertionResult with_reducer(
+      const std::function<void(ControlPlane&, Reducer&)>& body) {
+    return on_ranks(GetParam().ranks, [&](ControlPlane& plane) {
+      Reducer reducer(plane, GetParam().shared_memory, {});
+      body(plane, reducer);
+    });
+  }
+};
+INSTANTIATE_TEST_SUITE_P(Planes, Reductions,
+                         testing::Values(Plane{1, true}, Plane{2, true}, Plane{5, true},
+                                         Plane{3, false}));
+
+TEST_P(Reductions, GiveTheWeightedMeanAndItsScatter) {
+  EXPECT_TRUE(with_reducer([](ControlPlane& plane, Reducer& reducer) {
+    for (const std::size_t size : {1, 33, 5000}) {
+      const auto buffer = reducer.allocate(size);
+      for (const int micro_batches : {1, 3, 1}) {
+        const int parts = micro_batches * plane.size();
+        double weight = 0;
+        double weighted_sqr = 0;
+        std::vector<double> sum(size);
+        for (int part = 0; part < parts; ++part) {
+          const std::vector<float> values = random_values(size, part);
+          weight += part + 1.5;
+          weighted_sqr += (part + 1.5) * exact_norm(values);
+          for (std::size_t at = 0; at < size; ++at) sum[at] += (part + 1.5) * values[at];
+        }
+
+        Reduction result;
+        for (int part = plane.rank(); part < parts; part += plane.size()) {
+          std::ranges::copy(random_values(size, part), buffer->values().begin());
+          if (part + plane.size() < parts) {
+            buffer->accumulate(part + 1.5);
+          } else {
+            result = buffer->reduce(part + 1.5, micro_batches == 3 && part == parts - 1);
+          }
+        }
+
+        double mean_sqr = 0;
+        for (std::size_t at = 0; at < size; ++at) {
+          ASSERT_NEAR(buffer->values()[at], sum[at] / weight, 1e-5);
+          mean_sqr += std::pow(sum[at] / weight, 2);
+        }
+        EXPECT_EQ(result.weight, weight);
+        EXPECT_EQ(result.parts, parts);
+        EXPECT_EQ(result.flagged, micro_batches == 3);
+        EXPECT_NEAR(result.mean_sqr / mean_sqr, 1, 1e-4);
+        EXPECT_NEAR(result.scatter, weighted_sqr - weight * mean_sqr, 1e-5 * weighted_sqr);
+        const std::vector<float> mean(buffer->values().begin(), buffer->values().end());
+        EXPECT_EQ(plane.group().broadcast(mean), mean);
+        EXPECT_EQ(plane.group().broadcast(result.mean_sqr), result.mean_sqr);
+        EXPECT_EQ(plane.group().broadcast(result.scatter), result.scatter);
+      }
+    }
+  }));
+}
+
+TEST_P(Reductions, SkipWhatHasNoWeightAndReportWhatIsNotFinite) {
+  EXPECT_TRUE(with_reducer([](ControlPlane& plane, Reducer& reducer) {
+    constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+    const auto buffer = reducer.allocate(100);
+    const bool last = plane.rank() == plane.size() - 1;
+
+    std::ranges::fill(buffer->values(), last ? 2 : kNan);
+    buffer->accumulate(last ? 1 : 0);
+    std::ranges::fill(buffer->values(), kNan);
+    EXPECT_EQ(buffer->reduce(0, false).mean_sqr, 400);
+    EXPECT_THAT(buffer->values(), Each(2));
+
+    EXPECT_EQ(buffer->reduce(0, false).weight, 0);
+
+    std::ranges::fill(buffer->values(), 1e25F);  // finite, though its square is not
+    EXPECT_TRUE(std::isfinite(buffer->reduce(1, false).mean_sqr));
+
+    for (const float bad : {kNan, std::numeric_limits<float>::infinity()}) {
+      buffer->zero();
+      if (last) buffer->values()[99] = bad;
+      EXPECT_FALSE(std::isfinite(buffer->reduce(1, false).mean_sqr));
+    }
+  }));
+}
+
+}  // namespace
+}  // namespace limber::test

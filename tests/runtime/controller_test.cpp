@@ -1,0 +1,182 @@
+// The batch controller's decisions, on a simulated job with a simulated clock.
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <random>
+
+#include "batch_controller.hpp"
+#include "limber/metrics/step_profiler.hpp"
+
+namespace limber::test {
+namespace {
+
+using testing::HasSubstr;
+
+struct World {
+  double fixed_seconds = 0.010;
+  double sample_seconds = 0.0001;
+  double sync_seconds = 0.005;
+  double noise_scale = 3000;  // in samples
+  double jitter = 0.03;
+  int replicas = 2;
+  BatchLimits limits{32, 32, 65536};
+};
+
+class Simulation {
+ public:
+  struct Change {
+    std::int64_t step;
+    std::int64_t from;
+    Decision decision;
+  };
+
+  explicit Simulation(World initial, std::uint32_t seed = 0) : world(initial), random_(seed) {
+    loader_.reference_batch_size = world.limits.reference_batch_size;
+    split =
+        split_under(world.limits.min_batch_size, world.replicas, world.limits.max_local_batch_size);
+    restart();
+  }
+
+  void restart() {
+    controller_.emplace(Allocation{1, world.replicas}, world.limits, profile_, loader_, Logger(),
+                        std::launch::deferred);
+    split = split_under(split.batch_size, world.replicas, world.limits.max_local_batch_size);
+    apply(controller_->decide_now(split));
+  }
+
+  void run(int steps) {
+    StepProfiler profiler(profile_, 1, world.replicas);
+    for (int i = 0; i < steps; ++i, ++step_) {
+      for (std::int64_t micro = 1; micro <= split.micro_batches; ++micro) {
+        const bool last = micro == split.micro_batches;
+        const double jitter = std::exp(world.jitter * std::normal_distribution<>()(random_));
+        profiler.start(split.local_bsz(world.replicas), now_);
+        profiler.add_sync_time(jitter * sync_time());
+        now_ += std::chrono::duration_cast<Clock::duration>(
+            Seconds(jitter * (compute_time(split) + (last ? sync_time() : 0))));
+        profiler.commit(last ? StepKind::kOptimizer : StepKind::kAccumulation, now_);
+      }
+      loader_.noise = {1, world.noise_scale, 1, step_ + 1};
+      controller_->observe(split, now_);
+      apply(controller_->take_decision());
+    }
+  }
+
+  // The true goodput of the current batch, as a fraction of the best batch's.
+  [[nodiscard]] double quality() const {
+    double best = 0;
+    for (std::int64_t size = world.limits.min_batch_size; size <= world.limits.max_batch_size;
+         size += 2) {
+      best = std::max(
+          best, goodput(split_under(size, world.replicas, world.limits.max_local_batch_size)));
+    }
+    return goodput(split) / best;
+  }
+
+  World world;
+  Split split;
+  std::vector<Change> changes;
+
+ private:
+  [[nodiscard]] double sync_time() const { return world.replicas > 1 ? world.sync_seconds : 0; }
+  [[nodiscard]] double compute_time(Split plan) const {
+    return world.fixed_seconds +
+           world.sample_seconds * static_cast<double>(plan.local_bsz(world.replicas));
+  }
+  [[nodiscard]] double goodput(Split plan) const {
+    const auto size = static_cast<double>(plan.batch_size);
+    return size / (size + world.noise_scale) /
+           (static_cast<double>(plan.micro_batches) * compute_time(plan) + sync_time());
+  }
+  void apply(const std::optional<Decision>& decision) {
+    if (!decision) return;
+    changes.push_back({step_, split.batch_size, *decision});
+    split = decision->split;
+  }
+
+  std::mt19937 random_;
+  Clock::time_point now_;
+  std::int64_t step_ = 0;
+  ProfileTable profile_;
+  LoaderRecord loader_;
+  std::optional<BatchController> controller_;
+};
+
+TEST(Controller, ClimbsToTheOptimumWithinAFewHundredStepsAtMostDoubling) {
+  for (const double time_unit : {0.01, 1.0, 100.0}) {
+    Simulation job({.fixed_seconds = 0.01 * time_unit,
+                    .sample_seconds = 1e-4 * time_unit,
+                    .sync_seconds = 0.005 * time_unit});
+    job.run(500);
+    EXPECT_GT(job.quality(), 0.95) << job.split.batch_size;
+    ASSERT_GE(job.changes.size(), 4);
+    EXPECT_THAT(job.changes[0].decision.reason, HasSubstr("to measure"));
+    EXPECT_GT(job.changes[2].decision.predicted_gain, 0.05);
+    for (const auto& change : job.changes)
+      EXPECT_LE(change.decision.split.batch_size, 2 * change.from);
+  }
+}
+
+TEST(Controller, HoldsStillOnAFlatOptimumDespiteTimingNoise) {
+  for (std::uint32_t seed = 0; seed < 5; ++seed) {
+    // Within 5% of the best from about 150 to 700.
+    Simulation job({.fixed_seconds = 0.001, .sync_seconds = 0.001, .noise_scale = 2500}, seed);
+    job.run(600);
+    job.changes.clear();
+    job.run(5000);
+    EXPECT_TRUE(job.changes.empty()) << job.changes[0].decision.reason;
+    EXPECT_GT(job.quality(), 0.95);
+  }
+}
+
+TEST(Controller, FollowsTheNoiseScaleUpAndDown) {
+  Simulation job({.noise_scale = 100});
+  for (const double noise_scale : {100, 20000, 30}) {
+    job.world.noise_scale = noise_scale;
+    job.run(600);
+    EXPECT_GT(job.quality(), 0.94) << noise_scale;
+  }
+}
+
+TEST(Controller, DoesNotEvenTryALargerBatchWhenGradientsAreExact) {
+  Simulation job({.noise_scale = 0.5});
+  job.run(500);
+  EXPECT_TRUE(job.changes.empty());
+}
+
+TEST(Controller, AccumulatesUnderACapWhenSynchronisingIsDear) {
+  Simulation job({.sync_seconds = 0.2, .limits = {32, 32, 65536, 20}});
+  job.run(600);
+  EXPECT_GT(job.split.micro_batches, 4);
+  EXPECT_GT(job.quality(), 0.93);
+  for (const auto& change : job.changes) EXPECT_LE(change.decision.split.local_bsz(2), 20);
+}
+
+TEST(Controller, StaysWithinTheLimits) {
+  Simulation job({.limits = {32, 32, 100}});
+  job.run(500);
+  EXPECT_EQ(job.split.batch_size, 100);
+}
+
+TEST(Controller, AdaptsEvenIfEveryLaunchIsOnlyAFewStepsLong) {
+  Simulation job({});
+  for (int launch = 0; launch < 100; ++launch) {
+    job.run(3);
+    job.restart();
+  }
+  EXPECT_GT(job.quality(), 0.93) << job.split.batch_size;
+}
+
+TEST(Controller, DecidesAtOnceAfterARestartOnMoreReplicas) {
+  Simulation job({});
+  job.run(500);
+  const std::int64_t before = job.split.batch_size;
+  job.world.replicas = 16;
+  job.restart();
+  EXPECT_GT(job.split.batch_size, before);
+  EXPECT_LE(job.split.batch_size, 2 * before);
+}
+
+}  // namespace
+}  // namespace limber::test
