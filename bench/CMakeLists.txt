@@ -1,2 +1,19 @@
-# Each <name>_bench.cpp becomes the program <name>_bench, which scripts/bench runs.
+# The programs behind scripts/bench. As tests they only run at a tiny size, to show that they work.
 
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI REQUIRED COMPONENTS CXX)
+find_package(Gloo REQUIRED)
+
+limber_add_program(checkpoint_bench SOURCES checkpoint_bench.cpp LINK limber::limber)
+limber_add_program(fit_bench SOURCES fit_bench.cpp LINK limber::fit)
+limber_add_program(idle_trainer SOURCES idle_trainer.cpp LINK limber::limber)
+limber_add_program(overhead_bench SOURCES overhead_bench.cpp LINK fashion_mnist_parts)
+limber_add_program(reduce_bench SOURCES reduce_bench.cpp LINK limber::limber MPI::MPI_CXX gloo)
+
+if(LIMBER_BUILD_TESTS)
+  foreach(name adapt checkpoint fit growth launch overhead reduce step)
+    add_test(NAME Benchmark.${name} COMMAND ${PROJECT_SOURCE_DIR}/scripts/bench ${name} --tiny)
+    set_tests_properties(Benchmark.${name} PROPERTIES TIMEOUT 600 LABELS bench
+                         ENVIRONMENT BENCH_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+  endforeach()
+endif()

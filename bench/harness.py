@@ -1,0 +1,68 @@
+"""What the benchmarks that start whole jobs share. Each takes the bin folder, then maybe --tiny."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+
+BIN = Path(sys.argv[1])
+TINY = "--tiny" in sys.argv[2:]
+STOPPED = 143
+
+Figures = dict[str, float]
+
+
+@contextmanager
+def job(replicas: int, program: str, *arguments: object) -> Iterator[subprocess.Popen[str]]:
+    """Starts a program under `limber run`, in a fresh job directory."""
+    with tempfile.TemporaryDirectory(prefix="limber-bench-") as directory:
+        command = [BIN / "limber", "run", "-n", replicas, "--dir", directory, "--", BIN / program]
+        with subprocess.Popen(
+            [str(word) for word in (*command, *arguments)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        ) as launcher:
+            try:
+                yield launcher
+            finally:
+                launcher.kill()
+
+
+def await_first_step(launcher: subprocess.Popen[str]) -> None:
+    assert launcher.stdout is not None
+    if launcher.stdout.readline() != "stepping\n":
+        sys.exit(f"the job did not start:\n{launcher.communicate()[1]}")
+
+
+def finish(process: subprocess.Popen[str], status: int) -> str:
+    out, err = process.communicate(timeout=600)
+    if process.returncode != status:
+        sys.exit(f"the job exited with {process.returncode}, not {status}:\n{err}")
+    return out
+
+
+def figures_of(process: subprocess.Popen[str], status: int = STOPPED) -> Figures:
+    """The numbers in the JSON object that the job prints last."""
+    out = finish(process, status)
+    printed = json.loads(out[out.rindex("{") :])
+    return {key: value for key, value in printed.items() if not isinstance(value, str)}
+
+
+def medians(runs: Sequence[Figures]) -> Figures:
+    return {key: median(run[key] for run in runs) for key in runs[0]}
+
+
+def print_table(*rows: Sequence[object]) -> None:
+    cells = [[f"{c:.4g}" if isinstance(c, float) else str(c) for c in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)))
+
+
+def print_ratio(ratio: float) -> None:
+    print(json.dumps({"ratio": round(ratio, 3)}))

@@ -1,0 +1,112 @@
+// Open MPI's in-place allreduce time ÷ that of step.reduce. Runs under mpirun.
+
+#include <gloo/allreduce.h>
+#include <gloo/math.h>
+#include <gloo/rendezvous/context.h>
+#include <gloo/rendezvous/file_store.h>
+#include <gloo/transport/tcp/device.h>
+#include <mpi.h>
+
+#include <limber/limber.hpp>
+#include <limits>
+
+#include "measure.hpp"
+
+namespace limber::bench {
+namespace {
+
+constexpr std::size_t kKiB = 1024 / sizeof(float);
+
+struct Medians {
+  double limber, mpi, gloo, copy;
+};
+
+class Contest {
+ public:
+  explicit Contest(Job& job)
+      : job_(job),
+        driver_(job, "bench", {.batch_size = 2 * job.replicas() + 1}),  // unequal weights
+        gloo_(std::make_shared<gloo::rendezvous::Context>(job.rank(), job.replicas())) {
+    gloo::rendezvous::FileStore store(job.directory());
+    auto device = gloo::transport::tcp::CreateDevice("127.0.0.1");
+    gloo_->connectFullMesh(store, device);
+  }
+
+  Medians run(std::size_t size, int rounds) {
+    Gradients gradients(job_, size, {.zero_on_advance = false});
+    std::vector<float> plain(size);
+    std::vector<float> copy(size);
+    pool_.resize(2 * size);
+    fill_randomly(pool_);
+    std::vector<double> limber, mpi, gloo, memcpy;
+    for (int round = 0; round < rounds; ++round) {
+      for (auto& step : driver_.micro_batches(driver_.begin_step().value())) {
+        limber.push_back(time(gradients.span(), [&] {
+          if (!step.reduce(gradients)) throw Error("the reduction failed");
+        }));
+      }
+      mpi.push_back(time(plain, [&] {
+        MPI_Allreduce(MPI_IN_PLACE, plain.data(), static_cast<int>(size), MPI_FLOAT, MPI_SUM,
+                      MPI_COMM_WORLD);
+      }));
+      gloo.push_back(time(plain, [&] { gloo_sum(plain); }));
+      memcpy.push_back(time(plain, [&] { std::ranges::copy(plain, copy.begin()); }));
+    }
+    return {median(limber), median(mpi), median(gloo), median(memcpy)};
+  }
+
+ private:
+  // Writes the buffer afresh, as a backward pass would, and gives the slowest rank's time.
+  template <class Action>
+  double time(std::span<float> buffer, const Action& action) {
+    std::copy_n(&pool_[random_() % buffer.size()], buffer.size(), buffer.begin());
+    MPI_Barrier(MPI_COMM_WORLD);
+    double seconds = seconds_of(action);
+    MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    return seconds;
+  }
+
+  void gloo_sum(std::span<float> values) {
+    gloo::AllreduceOptions options(gloo_);
+    options.setOutput(values.data(), values.size());
+    options.setReduceFunction([](void* sum, const void* left, const void* right, std::size_t n) {
+      gloo::sum<float>(sum, left, right, n);
+    });
+    gloo::allreduce(options);
+  }
+
+  Job& job_;
+  StepDriver driver_;
+  std::shared_ptr<gloo::rendezvous::Context> gloo_;
+  std::vector<float> pool_;
+  std::minstd_rand random_;
+};
+
+void compare(Job& job, bool tiny) {
+  using Sizes = std::vector<std::pair<std::size_t, int>>;  // in KiB, with the rounds of each
+  Contest contest(job);
+  double worst = std::numeric_limits<double>::infinity();
+  job.log("{:>10} {:>12} {:>12} {:>12} {:>12} {:>14}", "KiB", "Limber µs", "Open MPI µs", "Gloo µs",
+          "memcpy µs", "MPI ÷ Limber");
+  for (const auto& [kib, rounds] :
+       tiny ? Sizes{{4, 3}} : Sizes{{64, 1001}, {1024, 301}, {16384, 41}, {65536, 21}}) {
+    const Medians times = contest.run(kib * kKiB, rounds);
+    worst = std::min(worst, times.mpi / times.limber);
+    job.log("{:>10} {:>12.1f} {:>12.1f} {:>12.1f} {:>12.1f} {:>14.2f}", kib, 1e6 * times.limber,
+            1e6 * times.mpi, 1e6 * times.gloo, 1e6 * times.copy, times.mpi / times.limber);
+  }
+  job.group().barrier();
+  if (job.rank() == 0) print_ratio(worst);
+}
+
+}  // namespace
+}  // namespace limber::bench
+
+int main(int argc, char** argv) {
+  MPI_Init(&argc, &argv);
+  const int status = limber::run({.log = {.level = "warning"}}, [&](limber::Job& job) {
+    limber::bench::compare(job, limber::bench::is_tiny(argc, argv));
+  });
+  MPI_Finalize();
+  return status;
+}
