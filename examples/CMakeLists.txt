@@ -22,3 +22,4 @@ if(LIMBER_SANITIZE) # unoptimised Eigen is too slow to reach the accuracy that t
 endif()
 
 limber_add_program(fashion_mnist SOURCES fashion_mnist/main.cpp LINK fashion_mnist_parts)
+limber_add_program(stream SOURCES stream/main.cpp LINK limber::limber)
