@@ -15,12 +15,13 @@ constexpr Seconds kMinRescuePatience{30};
 
 Checkpointer::Checkpointer(ControlPlane& plane, const std::filesystem::path& directory,
                            std::optional<Lease> lease, const Settings& settings, Logger log,
-                           JobRecord& record, StateRegistry& states)
+                           JobRecord& record, StateRegistry& states, Telemetry& telemetry)
     : plane_(plane),
       settings_(settings.checkpoint),
       log_(std::move(log)),
       record_(record),
       states_(states),
+      telemetry_(telemetry),
       lease_(std::move(lease)) {
   record_.seed = settings.seed;
   if (!directory.empty()) {
@@ -73,6 +74,7 @@ void Checkpointer::reserve(const std::string& name, std::string bytes) {
 }
 
 Snapshot Checkpointer::take_snapshot() {
+  const Telemetry::Interlude timed(telemetry_, Activity::kCheckpoint, "checkpoint copy");
   Snapshot snapshot = saver_ ? saver_->recycle() : Snapshot();
   snapshot.step = record_.step;
   snapshot.epoch = record_.epoch;
@@ -116,6 +118,7 @@ void Checkpointer::save_alone() {
   if (!saver_) return;
   std::string record = encode_job_record(record_);
   if (record == durable_record_) return;
+  const Telemetry::Interlude timed(telemetry_, Activity::kCheckpoint, "checkpoint");
   saver_->drain();
   Snapshot snapshot = take_snapshot();
   log_.debug("saved {}", store_->save(snapshot).string());
@@ -127,6 +130,7 @@ std::optional<std::int64_t> Checkpointer::rescue() {
   // Before its first step a fresh job has nothing to lose, and may not have tracked everything.
   if (!store_ || (!resumed_ && record_.step == 0)) return std::nullopt;
   if (encode_job_record(record_) == durable_record_) return record_.step;
+  const Telemetry::Interlude timed(telemetry_, Activity::kCheckpoint, "checkpoint");
   return store_->save_as_survivor([this] { return take_snapshot(); },
                                   kMinRescuePatience + 2 * expected_save_time());
 }

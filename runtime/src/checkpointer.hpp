@@ -10,6 +10,7 @@
 #include "limber/runtime/internal/job_record.hpp"
 #include "limber/runtime/settings.hpp"
 #include "state_registry.hpp"
+#include "telemetry.hpp"
 
 namespace limber {
 
@@ -22,7 +23,7 @@ class Checkpointer {
   /// Rank 0 brings the directory's lease.
   Checkpointer(ControlPlane& plane, const std::filesystem::path& directory,
                std::optional<Lease> lease, const Settings& settings, Logger log, JobRecord& record,
-               StateRegistry& states);
+               StateRegistry& states, Telemetry& telemetry);
 
   [[nodiscard]] bool enabled() const { return store_.has_value(); }
   [[nodiscard]] bool resumed() const { return resumed_; }
@@ -47,6 +48,9 @@ class Checkpointer {
   /// How long a stop would take to save.
   [[nodiscard]] Seconds expected_save_time() const;
 
+  /// The size of one copy of all states.
+  [[nodiscard]] std::size_t state_bytes() const { return state_bytes_; }
+
  private:
   void restore();
   Snapshot take_snapshot();
@@ -56,6 +60,7 @@ class Checkpointer {
   Logger log_;
   JobRecord& record_;
   StateRegistry& states_;
+  Telemetry& telemetry_;
   std::optional<Lease> lease_;
   std::optional<CheckpointStore> store_;
   std::optional<BackgroundSaver> saver_;  // rank 0's

@@ -14,7 +14,7 @@ class DatasetPass final : public detail::TrainingLoop {
               const LoaderOptions& options)
       : core_(core),
         driver_(Driver::create(core, name, options, dataset.size)),
-        feeder_(dataset, options.prefetch_threads) {}
+        feeder_(dataset, options.prefetch_threads, core.telemetry.tracer()) {}
 
   Driver& driver() override { return *driver_; }
   [[nodiscard]] const detail::Fetched& fetched() const override { return feeder_.fetched(); }

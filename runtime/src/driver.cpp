@@ -54,6 +54,7 @@ std::optional<std::int64_t> Driver::begin_step() {
       if (planner_.apply_announced()) warmed_up_ = false;
       stage_ = Stage::kBegun;
       step_began_ = Clock::now();
+      core_.telemetry.begin_step(step_began_);
       return planner_.current().batch_size;
     }
   }
@@ -94,7 +95,9 @@ void Driver::begin_micro_batch() {
 }
 
 void Driver::note_data_ready() {
-  core_.profiler.add_data_wait(seconds_since(micro_began_));
+  const Clock::time_point now = Clock::now();
+  core_.profiler.add_data_wait(seconds_between(micro_began_, now));
+  core_.telemetry.enter(Activity::kCompute, now);
   for (const auto& handle : core_.gradients) {
     const auto gradients = handle.lock();
     if (gradients && gradients->options.zero_on_advance) gradients->buffer->zero();
@@ -135,6 +138,7 @@ bool Driver::reduce(std::span<Gradients* const> gradients) {
   }
 
   const Clock::time_point began = Clock::now();
+  core_.telemetry.enter(Activity::kSync, began);
   const bool urgent = core_.has_urgent_vote();
   Reduction sum = core_of(*gradients.front()).buffer->reduce(weight_, urgent);
   for (Gradients* each : gradients.subspan(1)) {
@@ -143,6 +147,7 @@ bool Driver::reduce(std::span<Gradients* const> gradients) {
     sum.scatter += part.scatter;
   }
   reduced_at_ = Clock::now();
+  core_.telemetry.enter(Activity::kUpdate, reduced_at_);
   core_.profiler.add_sync_time(seconds_between(began, reduced_at_));
   updates_ = conclude(sum);
   core_.phase = Phase::kUpdating;
@@ -185,6 +190,7 @@ bool Driver::advance() {
   }
   const Clock::time_point now = Clock::now();
   if (timed()) core_.profiler.commit(StepKind::kAccumulation, now);
+  core_.telemetry.enter(Activity::kData, now);
   start_timing(now);
   ++micro_number_;
   begin_micro_batch();
@@ -225,6 +231,7 @@ void Driver::commit() {
   core_.memory_guard.complete_step();
   core_.note_step_time(seconds_between(step_began_, now));
   planner_.observe(now);
+  core_.telemetry.end_step(state_, now);
 }
 
 void Driver::abandon_step(bool by_exception) {
@@ -233,6 +240,7 @@ void Driver::abandon_step(bool by_exception) {
     commit();  // the update has been applied, so it counts
     return;
   }
+  core_.telemetry.abandon_step(by_exception);
   for (const auto& handle : core_.gradients) {
     if (const auto gradients = handle.lock()) gradients->buffer->discard_accumulated();
   }
@@ -257,6 +265,7 @@ void Driver::abandon_pass(bool by_exception) {
 }
 
 void Driver::end_pass() {
+  if (stage_ == Stage::kBegun) core_.telemetry.abandon_step(false);
   stage_ = Stage::kIdle;
   if (!std::exchange(pass_place_, std::nullopt) || pass_replayed_) return;
   core_.course.end_pass(name_);

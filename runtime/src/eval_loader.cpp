@@ -44,13 +44,14 @@ class Evaluation final : public detail::EvaluationLoop {
         name_(std::move(name)),
         size_(dataset.size),
         local_batch_size_(options.local_batch_size),
-        feeder_(dataset, options.prefetch_threads) {}
+        feeder_(dataset, options.prefetch_threads, core.telemetry.tracer()) {}
 
   [[nodiscard]] const detail::Fetched& fetched() const override { return feeder_.fetched(); }
   [[nodiscard]] std::int64_t size() const override { return size_; }
 
   bool enter() override {
     core_.step_disturbed = true;
+    timed_.emplace(core_.telemetry, Activity::kEvaluation, "evaluation: " + name_);
     const Range share = even_share(size_, core_.plane.size(), core_.plane.rank());
     position_ = share.offset;
     end_ = share.offset + share.size;
@@ -76,7 +77,10 @@ class Evaluation final : public detail::EvaluationLoop {
     return true;
   }
 
-  void abandon(bool /*by_exception*/) noexcept override { feeder_.end_pass(); }
+  void abandon(bool /*by_exception*/) noexcept override {
+    feeder_.end_pass();
+    timed_.reset();
+  }
 
   void add(std::string_view name, double value) override {
     const auto found = totals_.find(name);
@@ -103,6 +107,7 @@ class Evaluation final : public detail::EvaluationLoop {
                                        encode(totals_), merge);
     totals_ = decode(core_.plane.wait(*sum));
     complete_ = true;
+    timed_.reset();
   }
 
   JobCore& core_;
@@ -115,6 +120,7 @@ class Evaluation final : public detail::EvaluationLoop {
   std::int64_t end_ = 0;
   Totals totals_;
   bool complete_ = false;
+  std::optional<Telemetry::Interlude> timed_;
 };
 
 }  // namespace

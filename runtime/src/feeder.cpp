@@ -1,11 +1,15 @@
 #include "feeder.hpp"
 
+#include <pthread.h>
+
 #include <algorithm>
 
 namespace limber {
 
-Feeder::Feeder(const detail::AnyDataset& dataset, int threads)
-    : size_(dataset.size), entries_(1 + 3 * threads) {  // the lookahead, and a stale fetch a thread
+Feeder::Feeder(const detail::AnyDataset& dataset, int threads, detail::TraceSwitch& tracer)
+    : tracer_(tracer),
+      size_(dataset.size),
+      entries_(1 + 3 * threads) {  // the lookahead, and a stale fetch a thread
   for (Entry& entry : entries_) entry.slot = dataset.make_slot();
   for (int i = 0; i < threads; ++i) {
     threads_.emplace_back([this](const std::stop_token& stop) { serve(stop); });
@@ -19,6 +23,7 @@ void Feeder::begin_pass(std::uint64_t seed, bool shuffle) {
 }
 
 void Feeder::fill(Entry& entry) const {
+  const TraceScope scope(tracer_, "fetch");
   entry.indices.resize(entry.ticket.size);
   entry.seeds.resize(entry.ticket.size);
   for (std::int64_t i = 0; i < entry.ticket.size; ++i) {
@@ -73,6 +78,7 @@ void Feeder::drop_all_but(std::span<const Ticket> tickets) {
 }
 
 void Feeder::serve(const std::stop_token& stop) {
+  pthread_setname_np(pthread_self(), "limber prefetch");
   const auto most_urgent = [this]() -> Entry& {
     return *std::ranges::min_element(entries_, {}, [](const Entry& entry) {
       return std::pair(entry.state != State::kQueued, entry.ticket.turn);

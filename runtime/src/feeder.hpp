@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "layout.hpp"
+#include "limber/metrics/trace_scope.hpp"
 #include "limber/runtime/dataset.hpp"
 #include "sampler.hpp"
 
@@ -26,7 +27,7 @@ class Feeder {
     friend bool operator==(const Ticket&, const Ticket&) = default;
   };
 
-  Feeder(const detail::AnyDataset& dataset, int threads);
+  Feeder(const detail::AnyDataset& dataset, int threads, detail::TraceSwitch& tracer);
   Feeder(const Feeder&) = delete;
   Feeder& operator=(const Feeder&) = delete;
 
@@ -60,6 +61,7 @@ class Feeder {
   void drop_all_but(std::span<const Ticket> tickets);
   void serve(const std::stop_token& stop);
 
+  detail::TraceSwitch& tracer_;
   std::int64_t size_;
   std::uint64_t seed_ = 0;
   std::optional<Permutation> order_;

@@ -113,9 +113,24 @@ void Job::finish(const std::string& reason) {
   core_->finish_requested = reason.empty() ? "no reason given" : reason.substr(0, kMaxReasonBytes);
 }
 
+void Job::scalar(std::string_view name, double value) {
+  core_->telemetry.add_scalar(name, value);
+}
+
+TraceScope Job::scope(std::string_view name) const {
+  return {core_->telemetry.tracer(), name};
+}
+
+MemoryWatch Job::watch_memory(const std::string& name, std::function<std::uint64_t()> bytes) {
+  require_plain_name("the name given to job.watch_memory", name);
+  require(bytes != nullptr, "the function given to job.watch_memory", "empty", "be callable");
+  return MemoryWatch(core_->telemetry.watch_memory(name, std::move(bytes)));
+}
+
 void Job::print_line(fmt::string_view format, fmt::format_args args) const {
   if (rank() != 0) return;
   const std::string line = fmt::vformat(format, args) + '\n';
+  core_->telemetry.clear_progress();
   std::fwrite(line.data(), 1, line.size(), stdout);
   std::fflush(stdout);
 }

@@ -32,8 +32,9 @@ JobCore::JobCore(Settings job_settings, const GroupOptions& launch, std::optiona
       log(std::move(logger)),
       job_log(launch.rank == 0 ? log : Logger()),
       plane(launch, log),
+      telemetry(*this, launched),
       checkpointer(plane, agree_on_settings(plane, settings, directory), std::move(lease), settings,
-                   log, record, states),
+                   log, record, states, telemetry),
       reducer(plane, settings.network.shared_memory, log),
       course(record, settings.limit.steps),
       profiler(record.profile, plane.num_nodes(), plane.size()),
@@ -49,6 +50,7 @@ JobCore::JobCore(Settings job_settings, const GroupOptions& launch, std::optiona
                checkpointer.resumed() ? "resuming after" : "starting at", record.step, record.epoch,
                plane.size(), plane.size() == 1 ? "" : "s", plane.num_nodes(),
                plane.num_nodes() == 1 ? "" : "s");
+  telemetry.start();
 }
 
 void JobCore::check_alive() {

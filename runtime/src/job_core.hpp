@@ -17,6 +17,7 @@
 #include "limber/runtime/settings.hpp"
 #include "memory_guard.hpp"
 #include "state_registry.hpp"
+#include "telemetry.hpp"
 
 namespace limber {
 
@@ -76,6 +77,7 @@ struct JobCore final : Ballot::Voter {
   ControlPlane plane;
   JobRecord record;
   StateRegistry states{plane};
+  Telemetry telemetry;
   Checkpointer checkpointer;
   Reducer reducer;
   Course course;

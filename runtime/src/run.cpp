@@ -2,6 +2,7 @@
 
 #include "job_core.hpp"
 #include "launch.hpp"
+#include "progress_line.hpp"
 #include "settings_reader.hpp"
 #include "signals.hpp"
 
@@ -39,6 +40,7 @@ std::optional<Lease> lease_directory(const GroupOptions& launch, const Logger& l
 // Tells the peers, who save, and returns this rank's exit code.
 int give_up(JobCore& core, const std::exception& error) {
   core.log.error("{}", error.what());
+  core.telemetry.note_failure(error);
   const bool retry = core.memory_guard.note_failure(error);
   core.plane.expect_departures();
   core.plane.fail({GroupFailure::Kind::kPeerLost,
@@ -81,10 +83,13 @@ int run(const Settings& settings, const std::function<void(Job&)>& trainer) {
     GroupOptions launch = with_settings(read_launch(variables), merged);
     log = Logger::to_stderr(launch.size > 1 ? fmt::format("limber[{}]", launch.rank) : "limber",
                             log_level(merged));
+    log = over_progress_line(log, log_level(merged));
     std::optional<Lease> lease = lease_directory(launch, log);
     if (lease) launch.generation = lease->generation();
     JobCore core(merged, launch, std::move(lease), log, launched);
-    return train(core, trainer);
+    const int code = train(core, trainer);
+    core.telemetry.finish(code);
+    return code;
   } catch (const std::exception& error) {
     log.error("{}", error.what());
     return exit_code_of(error);

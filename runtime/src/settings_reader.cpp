@@ -1,5 +1,6 @@
 #include "settings_reader.hpp"
 
+#include <fmt/format.h>
 #include <toml++/toml.h>
 #include <algorithm>
 #include <array>
@@ -16,8 +17,9 @@ namespace {
 // Keeps every deadline within the range of the clock.
 constexpr double kMaxSeconds = 1e9;
 
+using Ranks = std::vector<std::int64_t>;
 using Field = std::variant<bool*, std::int64_t*, std::uint64_t*, double*, std::string*,
-                           std::optional<std::int64_t>*, std::optional<double>*>;
+                           std::optional<std::int64_t>*, std::optional<double>*, Ranks*>;
 
 std::map<std::string, Field> fields_of(Settings& s) {
   return {
@@ -34,13 +36,50 @@ std::map<std::string, Field> fields_of(Settings& s) {
       {"network.interface", &s.network.interface},
       {"network.shared_memory", &s.network.shared_memory},
       {"log.level", &s.log.level},
+      {"log.progress_seconds", &s.log.progress_seconds},
+      {"trace.every", &s.trace.every},
+      {"trace.active", &s.trace.active},
+      {"trace.start_step", &s.trace.start_step},
+      {"trace.end_step", &s.trace.end_step},
+      {"trace.ranks", &s.trace.ranks},
+      {"trace.dir", &s.trace.dir},
+      {"trace.nsight", &s.trace.nsight},
+      {"memory.every", &s.memory.every},
+      {"memory.active", &s.memory.active},
+      {"memory.start_step", &s.memory.start_step},
+      {"memory.end_step", &s.memory.end_step},
+      {"memory.all_ranks", &s.memory.all_ranks},
+      {"memory.dir", &s.memory.dir},
+      {"metrics.every_seconds", &s.metrics.every_seconds},
+      {"metrics.every_steps", &s.metrics.every_steps},
+      {"metrics.tensorboard", &s.metrics.tensorboard},
   };
 }
 
+void at_least(const std::string& key, std::int64_t value, std::int64_t least) {
+  require(value >= least, key, value, fmt::format("be at least {}", least));
+}
+
+template <class Section>
+void validate_schedule(const std::string& name, const Section& s) {
+  at_least(name + ".every", s.every, 0);
+  at_least(name + ".active", s.active, 1);
+  require(s.every == 0 || s.active <= s.every, name + ".active", s.active,
+          fmt::format("be at most {}.every, {}", name, s.every));
+  require(!s.dir.empty() && s.dir.find('\0') == std::string::npos, name + ".dir",
+          fmt::format("{:?}", s.dir), "name a folder");
+  if (!s.start_step && !s.end_step) return;
+  require(s.start_step.has_value(), name + ".start_step", "unset",
+          fmt::format("be given with {}.end_step", name));
+  require(s.end_step.has_value(), name + ".end_step", "unset",
+          fmt::format("be given with {}.start_step", name));
+  require(*s.start_step >= 1, name + ".start_step", *s.start_step,
+          "be at least 1, the number of the first step");
+  require(*s.end_step >= *s.start_step, name + ".end_step", *s.end_step,
+          fmt::format("be at least {}.start_step, {}", name, *s.start_step));
+}
+
 void validate(const Settings& s) {
-  const auto at_least = [](const char* key, std::int64_t value, std::int64_t least) {
-    require(value >= least, key, value, fmt::format("be at least {}", least));
-  };
   const auto seconds = [](const char* key, double value, double least) {
     require(value >= least && value <= kMaxSeconds, key, value,
             fmt::format("be from {} to {} seconds", least, kMaxSeconds));
@@ -56,6 +95,12 @@ void validate(const Settings& s) {
   seconds("limit.seconds", s.limit.seconds.value_or(1), 0.1);
   at_least("limit.non_finite_steps", s.limit.non_finite_steps, 1);
   log_level(s);
+  seconds("log.progress_seconds", s.log.progress_seconds, 0);
+  validate_schedule("trace", s.trace);
+  for (const std::int64_t rank : s.trace.ranks) at_least("a rank in trace.ranks", rank, 0);
+  validate_schedule("memory", s.memory);
+  seconds("metrics.every_seconds", s.metrics.every_seconds, 0.01);
+  at_least("metrics.every_steps", s.metrics.every_steps, 0);
 }
 
 std::string variable_for(std::string key) {
@@ -115,6 +160,28 @@ void assign(T& field, const std::string& where, const toml::node& node) {
     require(false, where, shown.str(), rule);
   }
   field = *value;
+}
+
+void assign(Ranks& field, const std::string& where, const std::string& text) {
+  field.clear();
+  if (text == "all") return;
+  std::string words = text;
+  std::ranges::replace_if(words, [](char c) { return c == ',' || c == '[' || c == ']'; }, ' ');
+  std::istringstream list(words);
+  for (std::string word; list >> word;) assign(field.emplace_back(), "a rank in " + where, word);
+  require(!field.empty(), where, fmt::format("{:?}", text), "be all, or ranks such as 0,2");
+}
+
+void assign(Ranks& field, const std::string& where, const toml::node& node) {
+  field.clear();
+  if (const auto* text = node.as_string()) {
+    assign(field, where, text->get());
+  } else if (const auto* list = node.as_array()) {
+    require(!list->empty(), where, "[]", "be \"all\", or ranks such as [0, 2]");
+    for (const toml::node& rank : *list) assign(field.emplace_back(), where, rank);
+  } else {
+    assign(field.emplace_back(), where, node);
+  }
 }
 
 template <class Source>

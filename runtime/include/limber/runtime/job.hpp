@@ -12,6 +12,7 @@
 #include "limber/checkpoint/state.hpp"
 #include "limber/collective/group.hpp"
 #include "limber/metrics/step_profiler.hpp"
+#include "limber/metrics/trace_scope.hpp"
 #include "limber/runtime/loop.hpp"
 
 namespace limber {
@@ -39,6 +40,15 @@ class [[nodiscard]] Tracked {
 
   std::shared_ptr<void> state_;
   bool restored_;
+};
+
+/// Keeps a source in the job's memory snapshots for as long as it lives.
+class [[nodiscard]] MemoryWatch {
+ private:
+  friend class Job;
+  explicit MemoryWatch(std::shared_ptr<void> source) : source_(std::move(source)) {}
+
+  std::shared_ptr<void> source_;
 };
 
 /// One rank's view of the job, for the training thread. Every rank runs the same program: calls
@@ -102,6 +112,14 @@ class Job {
   void log(fmt::format_string<Args...> format, Args&&... args) const {
     print_line(format, fmt::make_format_args(args...));
   }
+
+  /// Adds a value to a curve in TensorBoard and the report. Only rank 0's values count, and those
+  /// given between two points are averaged.
+  void scalar(std::string_view name, double value);
+  /// A span in traces: `const auto scope = job.scope("augment");`. Thread-safe.
+  TraceScope scope(std::string_view name) const;
+  /// Names memory that the trainer holds. Each snapshot calls `bytes`, on the training thread.
+  MemoryWatch watch_memory(const std::string& name, std::function<std::uint64_t()> bytes);
 
   /// The profiler that the loaders use. Rank 0's table is the job's, and is checkpointed.
   [[nodiscard]] StepProfiler& profiler();

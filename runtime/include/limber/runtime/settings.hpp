@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace limber {
 
@@ -30,7 +31,31 @@ struct Settings {
     bool shared_memory = true;
   };
   struct Log {
-    std::string level = "info";  ///< debug, info, warning, error or off.
+    std::string level = "info";    ///< debug, info, warning, error or off.
+    double progress_seconds = 30;  ///< Between progress lines in a log; 0 turns all progress off.
+  };
+  struct Trace {
+    std::int64_t every = 0;   ///< Traces the steps up to each multiple of this; 0 turns it off.
+    std::int64_t active = 1;  ///< How many steps that is.
+    std::optional<std::int64_t> start_step;  ///< With end_step, one inclusive window.
+    std::optional<std::int64_t> end_step;
+    std::vector<std::int64_t> ranks;  ///< Empty means all.
+    std::string dir = "traces";       ///< Relative to the job directory.
+    bool nsight = false;              ///< Windows start and stop an attached Nsight Systems.
+  };
+  /// A snapshot follows each step of a schedule like that of Trace.
+  struct Memory {
+    std::int64_t every = 0;
+    std::int64_t active = 1;
+    std::optional<std::int64_t> start_step;
+    std::optional<std::int64_t> end_step;
+    bool all_ranks = false;  ///< Else only rank 0.
+    std::string dir = "memory";
+  };
+  struct Metrics {
+    double every_seconds = 5;      ///< Between points, which are closer early in a launch.
+    std::int64_t every_steps = 0;  ///< If above 0, points fall on its multiples instead.
+    bool tensorboard = true;
   };
 
   std::uint64_t seed = 0;  ///< Of a fresh job; a resumed one keeps its own.
@@ -39,6 +64,9 @@ struct Settings {
   Limit limit;
   Network network;
   Log log;
+  Trace trace;
+  Memory memory;
+  Metrics metrics;
 };
 
 }  // namespace limber

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+namespace limber {
+
+/// Such as "850 us", "12.3 ms", "4.2 s", "3 min 05 s" or "2 h 07 min".
+std::string duration_text(double seconds);
+
+/// About three digits, such as "0.25", "812", "12.3k" or "4.1M".
+std::string quantity_text(double value);
+
+}  // namespace limber

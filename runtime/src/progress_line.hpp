@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "limber/base/internal/logger.hpp"
+#include "limber/base/internal/time.hpp"
+
+namespace limber {
+
+struct JobCore;
+struct LoaderRecord;
+
+/// Rank 0's rate and time left: one line that is redrawn on a terminal, or periodic log lines.
+class ProgressLine {
+ public:
+  explicit ProgressLine(const JobCore& core);
+
+  void end_step(const LoaderRecord& loader, Clock::time_point now) {
+    if (now >= due_) show(loader, now);
+  }
+  void clear();
+
+ private:
+  struct Mark {
+    Clock::time_point time;
+    std::int64_t step = 0;
+    std::int64_t samples = 0;
+    double fraction = 0;
+  };
+
+  void show(const LoaderRecord& loader, Clock::time_point now);
+  [[nodiscard]] std::string describe(const LoaderRecord& loader, const Mark& now) const;
+
+  const JobCore& core_;
+  bool on_terminal_;
+  bool drawn_ = false;
+  Clock::time_point due_;
+  std::optional<Mark> first_;  // the time left goes by the pace since then
+  Mark previous_;
+};
+
+/// On a terminal, a logger that erases the progress line before each message.
+Logger over_progress_line(const Logger& log, LogLevel level);
+
+}  // namespace limber

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "limber/base/internal/time.hpp"
+#include "limber/metrics/internal/activity.hpp"
+#include "limber/metrics/trace_scope.hpp"
+
+namespace limber {
+
+struct JobCore;
+struct LoaderRecord;
+
+/// All that a rank shows of its work: traces, memory snapshots, metrics, progress and stragglers.
+/// The calls made in every step reuse the caller's timestamps, and allocate only while tracing or
+/// when a point is due.
+class Telemetry {
+ public:
+  /// Counts the time until its end as `activity`, and shows in traces.
+  class Interlude {
+   public:
+    Interlude(Telemetry& telemetry, Activity activity, std::string_view name);
+    Interlude(const Interlude&) = delete;
+    Interlude& operator=(const Interlude&) = delete;
+    ~Interlude();
+
+   private:
+    Telemetry& telemetry_;
+    Activity activity_;
+    Activity interrupted_;
+    TraceScope scope_;
+  };
+
+  /// Uses only the core's settings, directory, loggers and control plane.
+  Telemetry(JobCore& core, Clock::time_point launched);
+  /// Gives pending output a few seconds to reach the disk.
+  ~Telemetry();
+
+  /// Once the checkpoint has been read.
+  void start();
+  void finish(int exit_code);
+  /// The trainer has thrown `error`.
+  void note_failure(const std::exception& error);
+
+  /// Collective. The step starts by waiting for data.
+  void begin_step(Clock::time_point now);
+  void enter(Activity part, Clock::time_point now);
+  /// Once the step is in the job's record.
+  void end_step(const LoaderRecord& loader, Clock::time_point now);
+  void abandon_step(bool by_exception);
+
+  [[nodiscard]] detail::TraceSwitch& tracer();
+  void add_scalar(std::string_view name, double value);
+  /// Snapshots ask `bytes` for as long as the result lives.
+  std::shared_ptr<void> watch_memory(const std::string& name, std::function<std::uint64_t()> bytes);
+  /// Before printing to the terminal.
+  void clear_progress();
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace limber
