@@ -16,7 +16,9 @@ using Kind = GroupFailure::Kind;
 
 // A rank that is told to stop waits this long for its peers, so that they can stop together.
 constexpr Seconds kCancelGrace{2};
+constexpr Seconds kFirstPause{0.001};
 constexpr Seconds kPollInterval{0.02};
+constexpr Seconds kRemindAfter{10};
 // Rank 0's deadline comes first, because only it knows who is missing.
 constexpr Seconds kJoinerSlack{5};
 
@@ -74,6 +76,8 @@ class Assembly {
     was_frozen_ = was_frozen_ || gap > options_.timeouts.heartbeat + kPollInterval * 10;
   }
 
+  bool reminder_due() { return Clock::now() > reminder_ && !std::exchange(reminded_, true); }
+
   // Waits briefly for an event, and throws a failure that a peer reports.
   std::optional<LinkEvent> poll(Seconds interval = kPollInterval) {
     if (!give_up_ && options_.cancelled()) give_up_ = deadline_after(kCancelGrace);
@@ -114,15 +118,13 @@ class Assembly {
     for (int rank = 1; rank < options_.size; ++rank) others.push_back(rank);
     std::vector<Hello> hellos(options_.size);
     hellos[0].node = node_identity();
-    std::optional<Clock::time_point> reminder = deadline_after(Seconds(10));
+    Seconds pause = kFirstPause;
     while (membership_.children.size() < others.size()) {
       if (expired()) throw_late(absent(others));
-      if (reminder && Clock::now() > *reminder) {
-        log_.info("waiting for {} to join", name_ranks(absent(others)));
-        reminder.reset();
-      }
-      const auto event = poll();
+      if (reminder_due()) log_.info("waiting for {} to join", name_ranks(absent(others)));
+      const auto event = poll(pause);
       if (!event) {
+        pause = std::min(pause * 1.3, kPollInterval);
         host.admit_other_nodes();
       } else if (carries(event, Frame::Kind::kHello)) {
         admit(*event, hellos);
@@ -189,26 +191,30 @@ class Assembly {
   }
 
   void join() {
-    Seconds pause{0.001};
+    Seconds pause = kFirstPause;
     std::string obstacle = "it has published no address in " + options_.directory.string();
-    for (std::size_t attempt = 0; !expired(); ++attempt) {
+    std::map<std::string, std::size_t> attempts;  // by secret: each invitation's best host is first
+    while (!expired()) {
       const auto invitation = find_invitation(options_);
       note_awake();
       // With no launch id to tell them apart, the rank 0 that it has found may be a later one.
-      if (was_frozen_ && options_.launch_id.empty() && !options_.coordinator) {
+      if (was_frozen_ && options_.launch_id.empty() && meets_in_directory(options_)) {
         throw GroupFailure(Kind::kPeerLost, "this rank was frozen while it waited for rank 0");
       }
       if (invitation) {
+        const std::size_t attempt = attempts[invitation->secret]++;
         const std::string& host = invitation->hosts.at(attempt % invitation->hosts.size());
         try {
           enter(host, *invitation);
           return;
         } catch (const Unreachable& error) {
           obstacle = fmt::format("{}:{}: {}", host, invitation->port, error.what());
+          if (attempt < invitation->hosts.size()) log_.debug("cannot reach rank 0 at {}", obstacle);
           membership_ = {};
           transport_.stop_listening();
         }
       }
+      if (reminder_due()) log_.info("waiting for rank 0 ({})", obstacle);
       poll(pause);
       pause = std::min(pause * 1.3, kPollInterval * 5);
     }
@@ -302,6 +308,8 @@ class Assembly {
   Transport& transport_;
   const Logger& log_;
   Clock::time_point deadline_ = deadline_after(options_.timeouts.start);
+  Clock::time_point reminder_ = deadline_after(kRemindAfter);
+  bool reminded_ = false;
   std::optional<Clock::time_point> give_up_;
   Clock::time_point last_awake_ = Clock::now();
   bool was_frozen_ = false;

@@ -1,18 +1,51 @@
 #include "gloo_ring.hpp"
 
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <gloo/allreduce.h>
 #include <gloo/context.h>
 #include <gloo/math.h>
 #include <gloo/transport/context.h>
+#include <gloo/transport/tcp/address.h>
 #include <gloo/transport/tcp/device.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
 
 #include <algorithm>
-#include <future>
+#include <filesystem>
+#include <map>
 
 #include "limber/collective/internal/reducer.hpp"
 
 namespace limber {
+namespace {
+
+// This process's connections, by their own end's address as Gloo prints it.
+std::map<std::string, int> open_connections() {
+  std::map<std::string, int> connections;
+  std::error_code no_proc;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", no_proc)) {
+    const int socket = std::stoi(entry.path().filename());
+    sockaddr_storage address{};
+    socklen_t size = sizeof(address);
+    if (::getsockname(socket, reinterpret_cast<sockaddr*>(&address), &size) == 0 &&
+        (address.ss_family == AF_INET || address.ss_family == AF_INET6)) {
+      connections[gloo::transport::tcp::Address(address).str()] = socket;
+    }
+  }
+  return connections;
+}
+
+// The peer's kernel answers for a process that is slow or suspended, so this means the network.
+bool goes_unanswered(int socket) {
+  tcp_info info{};
+  socklen_t size = sizeof(info);
+  ::getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size);
+  return info.tcpi_retransmits > 0 || info.tcpi_probes > 0;
+}
+
+}  // namespace
 
 // A full mesh whose addresses travel over the control plane rather than through a store.
 class GlooRing::Context : public gloo::Context {
@@ -40,6 +73,18 @@ class GlooRing::Context : public gloo::Context {
     const std::size_t length = its_addresses.size() / (size - 1);
     const auto address = its_addresses.substr((rank < peer ? rank : rank - 1) * length, length);
     transportContext_->getPair(peer)->connect({address.begin(), address.end()});
+  }
+
+  // Gloo does not show its sockets, only their addresses.
+  [[nodiscard]] std::vector<Link> links(const std::vector<int>& members) const {
+    const std::map<std::string, int> connections = open_connections();
+    std::vector<Link> found;
+    for (int peer = 0; peer < size; ++peer) {
+      if (peer == rank) continue;
+      const auto match = connections.find(transportContext_->getPair(peer)->address().str());
+      found.push_back({members[peer], match == connections.end() ? -1 : match->second});
+    }
+    return found;
   }
 };
 
@@ -79,6 +124,9 @@ GlooRing::GlooRing(ControlPlane& plane, const std::vector<int>& members) : plane
       if (peer != context->rank) context->connect(peer, addresses.at(members[peer]));
     }
   });
+  links_ = context_->links(members);
+  // A program that the trainer starts must not keep a dead rank's links open.
+  for (const Link& link : links_) ::fcntl(link.socket, F_SETFD, FD_CLOEXEC);
 }
 
 GlooRing::~GlooRing() {
@@ -107,6 +155,33 @@ void GlooRing::sum(OperationId operation, std::span<float> values, const Mapping
   });
 }
 
+std::optional<int> GlooRing::unanswering_rank() const {
+  const auto found = std::ranges::find_if(links_, goes_unanswered, &Link::socket);
+  return found == links_.end() ? std::nullopt : std::optional(found->rank);
+}
+
+// Heartbeats travel only to and from rank 0, and perhaps on another network, so they do not vouch
+// for these links. Time is counted in checks, so that being suspended blames nobody.
+void GlooRing::await(OperationId operation, const std::future<void>& done) {
+  const Seconds timeout = plane_.roster().timeouts.heartbeat;
+  WaitWatch watch(plane_, operation, kReductionTag);
+  Seconds silence{0};
+  while (!plane_.failed() && done.wait_for(WaitWatch::kInterval) != std::future_status::ready) {
+    watch.note_still_waiting();
+    const std::optional<int> rank = unanswering_rank();
+    silence = rank || links_.empty() ? silence + WaitWatch::kInterval : Seconds(0);
+    if (silence <= timeout) continue;
+    const std::string own_address = plane_.roster().addresses.at(plane_.rank());
+    plane_.fail({GroupFailure::Kind::kPeerLost,
+                 rank ? fmt::format("rank {} was lost: gradients from rank {} have not reached it "
+                                    "for {} s",
+                                    *rank, plane_.rank(), timeout.count())
+                      : fmt::format("rank {} at {} could not link up with the other nodes in {} s; "
+                                    "check network.interface and firewalls",
+                                    plane_.rank(), own_address, timeout.count())});
+  }
+}
+
 void GlooRing::run(OperationId operation, std::function<void()> call) {
   if (abandoned_) plane_.raise();
   if (!thread_.joinable()) thread_ = std::thread(&Worker::serve, worker_);
@@ -116,11 +191,8 @@ void GlooRing::run(OperationId operation, std::function<void()> call) {
   lock.unlock();
   worker_->changed.notify_one();
 
-  WaitWatch watch(plane_, operation, kReductionTag);
   try {
-    while (!plane_.failed() && done.wait_for(WaitWatch::kInterval) != std::future_status::ready) {
-      watch.note_still_waiting();
-    }
+    await(operation, done);
     if (done.wait_for(WaitWatch::kInterval) == std::future_status::ready) {
       done.get();
       return;

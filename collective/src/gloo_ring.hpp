@@ -1,7 +1,9 @@
 #pragma once
 
 #include <functional>
+#include <future>
 #include <memory>
+#include <optional>
 #include <span>
 #include <thread>
 #include <vector>
@@ -30,11 +32,19 @@ class GlooRing {
   class Context;
   struct Worker;
 
+  struct Link {
+    int rank = 0;
+    int socket = -1;
+  };
+
   void run(OperationId operation, std::function<void()> call);
+  void await(OperationId operation, const std::future<void>& done);
+  [[nodiscard]] std::optional<int> unanswering_rank() const;
   void close_worker();
 
   ControlPlane& plane_;
   std::shared_ptr<Context> context_;
+  std::vector<Link> links_;  // empty until all are connected
   std::shared_ptr<Worker> worker_;
   std::thread thread_;
   bool abandoned_ = false;

@@ -24,7 +24,7 @@ std::string coordinator_secret(const GroupOptions& options) {
 }
 
 std::string listening_address(const GroupOptions& options) {
-  if (options.coordinator) {
+  if (!meets_in_directory(options)) {
     const std::string& host = options.coordinator->host;
     if (host == "localhost") return kLoopback;
     if (host.starts_with("127.") || host == "::1") return host;
@@ -42,9 +42,13 @@ std::optional<std::string> read_afresh(const std::filesystem::path& file) {
 
 }  // namespace
 
+bool meets_in_directory(const GroupOptions& options) {
+  return !options.coordinator || options.coordinator->port == 0;
+}
+
 Host::Host(const GroupOptions& options, Transport& transport)
     : options_(options), transport_(transport), secret_(random_token()), nonce_(random_token()) {
-  if (options.coordinator) {
+  if (!meets_in_directory(options)) {
     transport.listen(listening_address(options), options.coordinator->port,
                      coordinator_secret(options));
   } else {
@@ -55,7 +59,7 @@ Host::Host(const GroupOptions& options, Transport& transport)
 
 Host::~Host() {
   transport_.stop_listening();
-  if (options_.coordinator) return;
+  if (!meets_in_directory(options_)) return;
   try {
     // A launch that replaced this one while it was frozen keeps its files.
     if (read_small_file(address_file(options_)).value_or("").find(nonce_) == std::string::npos) {
@@ -68,7 +72,8 @@ Host::~Host() {
 }
 
 void Host::admit_other_nodes() {
-  if (options_.coordinator || outward_ || read_afresh(request_file(options_)) != nonce_) return;
+  if (!meets_in_directory(options_) || outward_) return;
+  if (read_afresh(request_file(options_)) != nonce_) return;
   const std::string address = listening_address(options_);
   outward_ = {.hosts = options_.interface.empty() ? outward_addresses() : std::vector{address},
               .port = transport_.listen(address, 0, secret_)};
@@ -88,7 +93,7 @@ void Host::publish() const {
 }
 
 std::optional<Invitation> find_invitation(const GroupOptions& options) {
-  if (options.coordinator) {
+  if (!meets_in_directory(options)) {
     return Invitation{
         {options.coordinator->host}, options.coordinator->port, coordinator_secret(options)};
   }
@@ -101,7 +106,11 @@ std::optional<Invitation> find_invitation(const GroupOptions& options) {
       return Invitation{{kLoopback}, json.at("local_port"), json.at("secret")};
     }
     if (json.contains("hosts")) {
-      return Invitation{json.at("hosts"), json.at("port"), json.at("secret")};
+      Invitation invitation{json.at("hosts"), json.at("port"), json.at("secret")};
+      if (options.coordinator) {
+        invitation.hosts.insert(invitation.hosts.begin(), options.coordinator->host);
+      }
+      return invitation.hosts.empty() ? std::nullopt : std::optional(invitation);
     }
     const std::string nonce = json.at("nonce");
     if (read_small_file(request_file(options)) != nonce) {

@@ -19,6 +19,10 @@ struct Invitation {
   std::string secret;
 };
 
+/// False where the ranks meet at a coordinator. One without a port is only a rank's best guess at
+/// rank 0's host, which it tries before those that the directory lists.
+bool meets_in_directory(const GroupOptions& options);
+
 /// Rank 0's side of the rendezvous: listens, and says where in the job directory unless there is a
 /// coordinator address. It listens on loopback alone until a rank on another node asks for more.
 class Host {

@@ -231,6 +231,7 @@ void Driver::commit() {
   core_.memory_guard.complete_step();
   core_.note_step_time(seconds_between(step_began_, now));
   planner_.observe(now);
+  core_.hints.observe(record.profile, state_, now);
   core_.telemetry.end_step(state_, now);
 }
 

@@ -11,6 +11,7 @@
 #include "checkpointer.hpp"
 #include "course.hpp"
 #include "epoch_loop.hpp"
+#include "hints.hpp"
 #include "limber/collective/internal/reducer.hpp"
 #include "limber/runtime/gradients.hpp"
 #include "limber/runtime/job.hpp"
@@ -83,6 +84,7 @@ struct JobCore final : Ballot::Voter {
   Course course;
   StepProfiler profiler;
   MemoryGuard memory_guard;
+  Hints hints;
   EpochLoop epoch_loop{*this};
 
   std::vector<std::weak_ptr<GradientsCore>> gradients;

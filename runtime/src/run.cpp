@@ -5,6 +5,7 @@
 #include "progress_line.hpp"
 #include "settings_reader.hpp"
 #include "signals.hpp"
+#include "supervisor.hpp"
 
 namespace limber {
 namespace {
@@ -77,6 +78,7 @@ int run(const Settings& settings, const std::function<void(Job&)>& trainer) {
   const SignalScope signals;
   const auto launched = Clock::now();
   Logger log = Logger::to_stderr("limber");
+  std::optional<Supervisor> supervisor;
   try {
     const Variables variables = read_environment();
     const Settings merged = read_settings(settings, variables);
@@ -84,15 +86,18 @@ int run(const Settings& settings, const std::function<void(Job&)>& trainer) {
     log = Logger::to_stderr(launch.size > 1 ? fmt::format("limber[{}]", launch.rank) : "limber",
                             log_level(merged));
     log = over_progress_line(log, log_level(merged));
+    supervisor = read_supervisor(variables);
+    discover_rank_0(supervisor, launch, log);
     std::optional<Lease> lease = lease_directory(launch, log);
     if (lease) launch.generation = lease->generation();
     JobCore core(merged, launch, std::move(lease), log, launched);
+    if (launch.rank == 0) core.hints.begin(launch.directory, supervisor, launch.size, log);
     const int code = train(core, trainer);
     core.telemetry.finish(code);
-    return code;
+    return exit_code_under(supervisor, code);
   } catch (const std::exception& error) {
     log.error("{}", error.what());
-    return exit_code_of(error);
+    return exit_code_under(supervisor, exit_code_of(error));
   }
 }
 

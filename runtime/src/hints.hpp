@@ -1,0 +1,47 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "limber/base/internal/logger.hpp"
+#include "limber/base/internal/time.hpp"
+#include "limber/runtime/internal/job_record.hpp"
+
+namespace limber {
+
+struct Supervisor;
+
+/// What a scheduler needs to size the job, as JSON in AdaptDL's terms. Takes a fit.
+std::string encode_hints(const ProfileTable& profile, const LoaderRecord& loader, int replicas);
+
+/// Tells schedulers about the job: through hints.json, and through AdaptDL's supervisor. The work
+/// is done on threads that are left behind when the job ends.
+class Hints {
+ public:
+  Hints() = default;
+  Hints(const Hints&) = delete;
+  Hints& operator=(const Hints&) = delete;
+  ~Hints();
+
+  /// On rank 0. Until then, observe() does nothing.
+  void begin(const std::filesystem::path& directory, const std::optional<Supervisor>& supervisor,
+             int replicas, const Logger& log);
+
+  /// After each optimizer step.
+  void observe(const ProfileTable& profile, const LoaderRecord& loader, Clock::time_point now) {
+    if (now >= due_) publish(profile, loader);
+  }
+
+ private:
+  struct Outlets;
+
+  void publish(const ProfileTable& profile, const LoaderRecord& loader);
+
+  Clock::time_point due_ = Clock::time_point::max();
+  Seconds pause_{0};
+  std::shared_ptr<Outlets> outlets_;
+};
+
+}  // namespace limber

@@ -1,0 +1,8 @@
+find_package(nlohmann_json REQUIRED)
+
+if(TARGET fashion_mnist)
+  limber_add_tests(cluster SOURCES fixtures.cpp hosts.cpp
+                   LINK limber_test_ledger nlohmann_json::nlohmann_json
+                   NEEDS ledger_trainer fashion_mnist)
+  target_include_directories(cluster_tests PRIVATE ${PROJECT_SOURCE_DIR}/runtime/src)
+endif()

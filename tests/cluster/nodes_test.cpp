@@ -1,0 +1,244 @@
+// Jobs that span hosts.
+
+#include <cmath>
+#include <csignal>
+#include <cstring>
+
+#include "cluster/fixtures.hpp"
+#include "cluster/hosts.hpp"
+#include "ledger/ledger.hpp"
+
+namespace limber::test {
+namespace {
+
+using Placement = std::vector<int>;  // each rank's host
+using Ranks = std::vector<std::unique_ptr<Process>>;
+using testing::ElementsAre;
+using testing::Not;
+using testing::Pair;
+
+class Nodes : public ClusterTest {
+ protected:
+  void SetUp() override {
+    if (!can_make_namespaces()) GTEST_SKIP() << kNoNamespaces;
+    hosts = std::make_unique<Hosts>(3);
+  }
+
+  std::unique_ptr<Process> start_rank(int rank, const Placement& placement,
+                                      const Environment& environment = {}) {
+    return std::make_unique<Process>(
+        hosts->on(placement[rank]) + ledger(),
+        as_rank(rank, static_cast<int>(placement.size()), directory, environment));
+  }
+
+  Ranks start(const Placement& placement, const Environment& environment = {}) {
+    Ranks ranks;
+    for (int rank = 0; rank < std::ssize(placement); ++rank) {
+      ranks.push_back(start_rank(rank, placement, environment));
+    }
+    return ranks;
+  }
+
+  Ranks start_training(const Placement& placement, const Environment& environment = {}) {
+    Ranks ranks = start(placement, environment);
+    ranks[0]->await_output("audited");
+    return ranks;
+  }
+
+  void finish(const Ranks& ranks) {
+    let_finish();
+    for (const auto& rank : ranks) EXPECT_EQ(rank->wait(), 0) << rank->err();
+  }
+
+  // Whatever is left must save and exit, and another launch must carry on from there.
+  void expect_rescue(const Ranks& ranks, const std::string& reason) {
+    std::string errors;
+    for (const auto& rank : ranks) {
+      if (!rank) continue;
+      EXPECT_EQ(rank->wait(Seconds(25)), exit_code::kRestart) << rank->err();
+      EXPECT_THAT(rank->err(), HasSubstr(" is saved"));
+      errors += rank->err();
+    }
+    EXPECT_THAT(errors, testing::ContainsRegex(reason));
+    const Ranks resumed = start({0, 0});
+    finish(resumed);
+    EXPECT_THAT(resumed[0]->err(), testing::ContainsRegex("resuming after step [1-9]"));
+  }
+
+  std::string connections(int host) {
+    return must_run(hosts->on(host) + Arguments{"ss", "-Htn", "state", "established"});
+  }
+
+  const Environment impatient{{"LIMBER_TIMEOUT_HEARTBEAT", "2"}};
+  std::unique_ptr<Hosts> hosts;
+};
+
+// Writes the last step's mean gradient, and then its gain, which depends on every rank's norms.
+int write_gradient(const std::filesystem::path& file) {
+  return run([&](Job& job) {
+    constexpr std::size_t kSize = 300'007;  // several of Gloo's segments, and a ragged end
+    const Indices dataset{3 * 11};
+    DataLoader train(job, "train", dataset, {.batch_size = 11, .reference_batch_size = 1});
+    Gradients gradients(job, kSize);
+    const std::span<float> values = gradients.span();
+    std::vector<float> result;
+    for (auto& step : train) {
+      float sum = 0;
+      for (const std::int64_t index : step.batch().indices)
+        sum += static_cast<float>(index * index);
+      for (std::size_t i = 0; i < kSize; ++i) {
+        values[i] = sum / static_cast<float>(step.size()) + static_cast<float>(i % 101);
+      }
+      if (!step.reduce(gradients)) continue;
+      result.assign(values.begin(), values.end());
+      result.push_back(static_cast<float>(step.lr_factor()));
+    }
+    write_file(file, {reinterpret_cast<const char*>(result.data()), result.size() * sizeof(float)});
+  });
+}
+
+TEST_F(Nodes, GiveTheOneNodeGradient) {
+  const auto gradient_of = [&](const Placement& placement, const Environment& environment) {
+    const Scratch files;
+    Cluster ranks(
+        static_cast<int>(placement.size()), files / "job",
+        [&](int rank) {
+          hosts->enter(placement[rank]);
+          return write_gradient(files / std::to_string(rank));
+        },
+        environment);
+    EXPECT_TRUE(ranks.all_exit_with(0));
+    const auto nodes = std::set(placement.begin(), placement.end()).size();
+    EXPECT_THAT(ranks[0].err(), HasSubstr(fmt::format("and {} node", nodes)));
+    const std::string bytes = read_file(files / "0");
+    for (int rank = 1; rank < ranks.size(); ++rank) {
+      EXPECT_TRUE(read_file(files / std::to_string(rank)) == bytes) << "rank " << rank;
+    }
+    std::vector<float> values(bytes.size() / sizeof(float));
+    std::memcpy(values.data(), bytes.data(), bytes.size());
+    return values;
+  };
+  const Environment unshared{{"LIMBER_NETWORK_SHARED_MEMORY", "false"}};
+  const std::vector<std::pair<Placement, Environment>> cases{
+      {{0, 1}, {}},          {{0, 1, 2}, {}},       {{0, 1, 1, 0, 1}, {}},
+      {{2, 1, 0, 0, 1}, {}}, {{0, 0, 0}, unshared}, {{0, 1, 1}, unshared}};
+  for (const auto& [placement, environment] : cases) {
+    SCOPED_TRACE(testing::PrintToString(placement));
+    const std::vector<float> expected = gradient_of(Placement(placement.size(), 0), {});
+    const std::vector<float> actual = gradient_of(placement, environment);
+    ASSERT_EQ(actual.size(), expected.size());
+    ASSERT_GT(expected.size(), 1);
+    EXPECT_GT(expected.back(), 1);
+    for (std::size_t i = 0; i < actual.size(); ++i) {
+      ASSERT_NEAR(actual[i], expected[i], 1e-5 * expected[i]) << "element " << i;
+    }
+  }
+}
+
+TEST_F(Nodes, RankZeroTalksToOneRankOfAnotherNode) {
+  const Ranks ranks = start_training({0, 1, 1, 1, 1});
+  EXPECT_EQ(count_of(connections(0), "\n"), 2) << "one for control and one for gradients";
+  finish(ranks);
+  EXPECT_THAT(profiled(), ElementsAre(Pair(2, 5)));
+}
+
+TEST_F(Nodes, UseTheChosenInterface) {
+  const Ranks ranks = start_training({0, 1, 2}, {{"LIMBER_NETWORK_INTERFACE", "eth1"}});
+  EXPECT_THAT(connections(1), AllOf(HasSubstr("10.1.0.3"), Not(HasSubstr("10.0.0."))));
+  finish(ranks);
+
+  const auto rank = start_rank(1, {0, 1}, {{"LIMBER_NETWORK_INTERFACE", "ib0"}});
+  EXPECT_EQ(rank->wait(), exit_code::kBadUsage);
+  EXPECT_THAT(rank->err(), HasSubstr("\"ib0\", but must be one of: eth0, eth1, lo"));
+}
+
+TEST_F(Nodes, TryRankZerosAddressesInOrder) {
+  for (const std::string network : {"10.0.0.1", "10.1.0.1"}) {
+    const Ranks ranks = start_training({0, 1, 2});
+    EXPECT_EQ(count_of(connections(0), network + ":"), 4) << connections(0);
+    ranks[2]->signal(SIGTERM);
+    for (const auto& rank : ranks) EXPECT_EQ(rank->wait(), exit_code::kStopped);
+    for (const int host : {1, 2}) {
+      must_run(hosts->on(host) + Arguments{"ip", "link", "set", "eth0", "down"});
+    }
+  }
+}
+
+TEST_F(Nodes, MeetOverIpv6) {
+  if (!std::filesystem::exists("/proc/net/if_inet6")) GTEST_SKIP() << "the kernel has no IPv6";
+  for (const int host : {0, 1}) {
+    must_run(hosts->on(host) + Arguments{"ip", "-4", "address", "flush", "scope", "global"});
+    must_run(hosts->on(host) + Arguments{"ip", "address", "add",
+                                         fmt::format("fd00::{}/64", host + 1), "dev", "eth0",
+                                         "nodad"});
+  }
+  finish(start({0, 1}));
+}
+
+TEST_F(Nodes, NameTheRanksThatNeverCame) {
+  const Placement placement{0, 1, 1, 2, 2};
+  const auto early = start_rank(2, placement);
+  const auto first = start_rank(0, placement, {{"LIMBER_TIMEOUT_START", "3"}});
+  for (Process* rank : {first.get(), early.get()}) {
+    EXPECT_EQ(rank->wait(), exit_code::kRestart);
+    EXPECT_THAT(rank->err(), HasSubstr("ranks 1, 3, 4 of 5 did not join within 3 s"));
+  }
+}
+
+TEST_F(Nodes, TurnAwayAnotherTokenOrLaunch) {
+  const Environment ours{{"LIMBER_COORDINATOR", "10.0.0.1:29400"},
+                         {"LIMBER_TOKEN", "ours"},
+                         {"LIMBER_LAUNCH_ID", "new"}};
+  Ranks ranks;
+  ranks.push_back(start_rank(0, {0, 1}, ours));
+  for (const char* changed : {"LIMBER_TOKEN", "LIMBER_LAUNCH_ID"}) {
+    Environment theirs = ours;
+    theirs[changed] = "other";
+    theirs["LIMBER_TIMEOUT_START"] = "0.5";
+    const auto stranger = start_rank(1, {0, 1}, theirs);
+    EXPECT_EQ(stranger->wait(), exit_code::kRestart);
+    EXPECT_THAT(stranger->err(), HasSubstr("rank 0 of 2 did not join"));
+  }
+  ranks.push_back(start_rank(1, {0, 1}, ours));
+  finish(ranks);
+}
+
+TEST_F(Nodes, SurviveAKilledHost) {
+  for (const int victim : {0, 2}) {
+    std::filesystem::remove_all(directory);
+    std::filesystem::remove(scratch / "finish");
+    Ranks ranks = start_training({0, 1, 2, 1});
+    ranks[victim].reset();
+    expect_rescue(ranks, fmt::format("rank {} was lost", victim));
+  }
+}
+
+TEST_F(Nodes, SurviveAHostThatVanishes) {
+  Ranks ranks = start_training({0, 1, 1}, impatient);
+  hosts->unplug(0);
+  ranks[0].reset();
+  expect_rescue(ranks, "rank 0 was lost");
+}
+
+TEST_F(Nodes, BothSidesOfACutLinkSave) {
+  const Ranks ranks = start_training({0, 1, 2, 2}, impatient);
+  hosts->unplug(2);
+  expect_rescue(ranks, "rank 2 was lost");
+}
+
+TEST_F(Nodes, NoticeACutThatHeartbeatsDoNotCross) {
+  const Ranks ranks = start_training({0, 1, 2}, impatient);
+  hosts->drop_packets(1, 2);
+  expect_rescue(ranks, "gradients from rank [12] have not reached it for 2 s");
+}
+
+TEST_F(Nodes, SayWhenGlooCannotConnect) {
+  hosts->drop_packets(1, 2);
+  for (const auto& rank : start({0, 1, 2}, impatient)) {
+    EXPECT_EQ(rank->wait(Seconds(25)), exit_code::kRestart);
+    EXPECT_THAT(rank->err(), HasSubstr("could not link up with the other nodes in 2 s"));
+  }
+}
+
+}  // namespace
+}  // namespace limber::test
