@@ -22,11 +22,15 @@
 
 namespace limber {
 
+class DeviceTimer;
 class Driver;
+class Gpu;
 
 struct GradientsCore {
   std::unique_ptr<GradientBuffer> buffer;
   GradientOptions options;
+  std::size_t size = 0;
+  int device_index = -1;
 };
 
 /// What may be done with the trainer's state right now.
@@ -81,6 +85,8 @@ struct JobCore final : Ballot::Voter {
   Telemetry telemetry;
   Checkpointer checkpointer;
   Reducer reducer;
+  std::shared_ptr<Gpu> gpu;                   ///< Null until the trainer asks for one.
+  std::shared_ptr<DeviceTimer> device_timer;  ///< Null until there are Gradients on it.
   Course course;
   StepProfiler profiler;
   MemoryGuard memory_guard;
@@ -113,6 +119,8 @@ struct JobCore final : Ballot::Voter {
 
 JobCore& core_of(Job& job);
 GradientsCore& core_of(Gradients& gradients);
+/// Opens the GPU at the first call.
+Gpu& gpu_of(JobCore& core);
 
 int exit_code_for(const GroupFailure& failure);
 

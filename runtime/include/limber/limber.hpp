@@ -5,6 +5,7 @@
 #include "limber/base/error.hpp"
 #include "limber/runtime/data_loader.hpp"
 #include "limber/runtime/eval_loader.hpp"
+#include "limber/runtime/gpu.hpp"
 #include "limber/runtime/gradients.hpp"
 #include "limber/runtime/job.hpp"
 #include "limber/runtime/run.hpp"

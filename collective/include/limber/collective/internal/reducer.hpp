@@ -28,7 +28,9 @@ class GradientBuffer {
   GradientBuffer& operator=(const GradientBuffer&) = delete;
   virtual ~GradientBuffer() = default;
 
+  /// Throws for a device's buffer, which has only data().
   [[nodiscard]] virtual std::span<float> values() = 0;
+  [[nodiscard]] virtual void* data() { return values().data(); }
   /// The memory that this rank holds for it.
   [[nodiscard]] virtual std::size_t bytes() const = 0;
   virtual void zero() = 0;
@@ -39,6 +41,10 @@ class GradientBuffer {
 
   /// Collective. Replaces the values by the weighted mean of every rank's micro-batches.
   virtual Reduction reduce(double weight, bool flag) = 0;
+  /// Collective. A device's buffer starts its reduction here, behind the trainer's stream, and
+  /// returns without waiting for it; the next reduce() only collects the result. So it overlaps
+  /// with no thread, and one wait does for all buffers that were queued. The host's does nothing.
+  virtual void queue_reduce(double /*weight*/, bool /*flag*/) {}
 };
 
 /// The data plane for host memory: in place within a node, and through Gloo between nodes.
