@@ -169,7 +169,7 @@ void GlooRing::await(OperationId operation, const std::future<void>& done) {
   while (!plane_.failed() && done.wait_for(WaitWatch::kInterval) != std::future_status::ready) {
     watch.note_still_waiting();
     const std::optional<int> rank = unanswering_rank();
-    silence = rank || links_.empty() ? silence + WaitWatch::kInterval : Seconds(0);
+    silence = rank || links_.empty() ? Seconds(silence + WaitWatch::kInterval) : Seconds(0);
     if (silence <= timeout) continue;
     const std::string own_address = plane_.roster().addresses.at(plane_.rank());
     plane_.fail({GroupFailure::Kind::kPeerLost,
