@@ -156,7 +156,8 @@ TEST_F(Loader, AFetchsExceptionReachesTheLoopAtItsOwnBatch) {
 
 TEST(Prefetch, RunsAheadAndDiscardsStaleBatchesWithTheirExceptions) {
   Flawed data;
-  Feeder feeder(detail::AnyDataset(data), 1);
+  detail::TraceSwitch never_on;
+  Feeder feeder(detail::AnyDataset(data), 1, never_on);
   const auto fetched = [&] {
     return detail::BatchSlotOf<Flawed>::batch_in(*feeder.fetched().slot);
   };
