@@ -1,7 +1,7 @@
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 limber_add_program(limber SOURCES ${sources}
                    LINK limber::runtime limber::checkpoint limber::fit CLI11::CLI11
                         nlohmann_json::nlohmann_json)

@@ -98,6 +98,14 @@ void require_current(FileSystem& files, const Path& job_directory, std::uint64_t
   }
 }
 
+void create_generation_folder(FileSystem& files, const Path& job_directory,
+                              std::uint64_t generation) {
+  require_current(files, job_directory, generation);
+  files.create_directories(job_directory);
+  files.create_directory(lease_folder(job_directory));
+  files.create_directory(generation_folder(job_directory, generation));
+}
+
 std::string unique_name(std::string_view prefix) {
   std::random_device random;
   return fmt::format("{}-{:08x}{:08x}", prefix, random(), random());

@@ -42,6 +42,10 @@ std::uint64_t latest_generation(FileSystem& files, const Path& job_directory);
 /// Throws LeaseLost if a later generation exists.
 void require_current(FileSystem& files, const Path& job_directory, std::uint64_t generation);
 
+/// Creates it and its parents if need be. Throws LeaseLost if a later generation exists.
+void create_generation_folder(FileSystem& files, const Path& job_directory,
+                              std::uint64_t generation);
+
 /// `prefix` and random digits that no other process, on any host, will choose.
 std::string unique_name(std::string_view prefix);
 

@@ -1,9 +1,6 @@
 #include "limber/checkpoint/internal/lease.hpp"
 
-#include <fcntl.h>
-
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
@@ -12,59 +9,28 @@
 #include "claim.hpp"
 #include "layout.hpp"
 #include "limber/base/internal/check.hpp"
-#include "limber/base/internal/files.hpp"
+#include "pulse.hpp"
 
 namespace limber {
 namespace {
 
 using checkpoint::Path;
+using checkpoint::Pulse;
 
 constexpr auto kRenewalInterval = std::chrono::milliseconds(100);
 constexpr auto kPollInterval = std::chrono::milliseconds(2);
 /// Enough silence to believe other evidence that a launch is over.
 constexpr Seconds kBriefSilence{1};
 
-constexpr const char* kPulseFile = "pulse";
 constexpr const char* kMembersFile = "members.lock";
 constexpr const char* kRetiredFolder = "retired";
-constexpr std::string_view kReleased = "released";
-
-std::string host_name() {
-  std::array<char, 256> name{};
-  ::gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
-
-/// Overwrites in place, which works on a full disk, and closes, which makes it visible over NFS.
-/// The first line is the beat and the second the holder.
-void write_pulse(const Path& folder, std::string_view beat) {
-  const std::string text = fmt::format("{:20}\nprocess {} on {}\n", beat, ::getpid(), host_name());
-  const Path path = folder / kPulseFile;
-  const Descriptor file(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
-  if (!file || ::write(file.get(), text.data(), text.size()) < 0) {
-    throw_system_error("write " + path.string());
-  }
-}
-
-std::string read_pulse(const Path& folder) {
-  try {
-    return read_small_file(folder / kPulseFile, 4096).value_or("");
-  } catch (const Error&) {
-    return "";  // A damaged pulse is a silent one, and must not block relaunches.
-  }
-}
-
-std::string holder_in(std::string_view pulse) {
-  pulse.remove_prefix(pulse.find('\n') + 1);
-  return std::string(pulse.substr(0, pulse.find('\n')));
-}
 
 /// How long a launch must have been watched, without a sign of life, before it is succeeded.
-Seconds required_wait(const Path& job_directory, std::uint64_t generation, std::string_view pulse,
+Seconds required_wait(const Path& job_directory, std::uint64_t generation, const Pulse& pulse,
                       Seconds timeout) {
   const Path folder = checkpoint::generation_folder(job_directory, generation);
-  const bool released = pulse.starts_with(kReleased);
-  if (!released && checkpoint::claim_state(folder) != FileLock::State::kFree) return timeout;
+  if (!pulse.released() && checkpoint::claim_state(folder) != FileLock::State::kFree)
+    return timeout;
 
   const Seconds brief = std::min(timeout, kBriefSilence);
   if (FileLock::probe(folder / kMembersFile, FileLock::Mode::kExclusive) ==
@@ -73,22 +39,21 @@ Seconds required_wait(const Path& job_directory, std::uint64_t generation, std::
     return FileSystem::real().exists(rescued) ? brief : timeout;
   }
   // Some mounts keep locks to one host, so a free lock says little about a holder elsewhere.
-  const bool elsewhere = !pulse.empty() && !holder_in(pulse).ends_with(" on " + host_name());
-  return elsewhere && !released ? brief : Seconds(0);
+  return pulse.from_another_host() && !pulse.released() ? brief : Seconds(0);
 }
 
 void await_end_of(const Path& job_directory, std::uint64_t generation, Seconds timeout,
                   const Logger& logger, const std::function<bool()>& cancelled) {
   const Path folder = checkpoint::generation_folder(job_directory, generation);
-  std::string last_pulse = read_pulse(folder);
+  Pulse last_pulse = Pulse::read(folder);
   int beats = 0;
   const auto start = Clock::now();
   bool announced = false;
   while (true) {
-    const std::string pulse = read_pulse(folder);
+    const Pulse pulse = Pulse::read(folder);
     const Seconds wait = required_wait(job_directory, generation, pulse, timeout);
     if (wait == Seconds(0)) return;
-    if (pulse != last_pulse && !pulse.empty() && !pulse.starts_with(kReleased)) ++beats;
+    if (pulse.beats_after(last_pulse)) ++beats;
     last_pulse = pulse;
     // One beat may be the last of a holder that is being killed.
     if (beats >= 2 &&
@@ -96,13 +61,13 @@ void await_end_of(const Path& job_directory, std::uint64_t generation, Seconds t
       throw UsageError(
           fmt::format("{} is in use by a running job ({}); stop that job or choose "
                       "another directory",
-                      job_directory.string(), holder_in(pulse)));
+                      job_directory.string(), pulse.holder()));
     }
     const Seconds waited = Clock::now() - start;
     // However short the timeout, a live holder gets the time to beat.
     if (waited >= std::max<Seconds>(wait, 5 * kRenewalInterval)) {
       logger.warn("taking {} over from generation {} ({}), which has not ended after {:.1f} s",
-                  job_directory.string(), generation, holder_in(pulse), waited.count());
+                  job_directory.string(), generation, pulse.holder(), waited.count());
       return;
     }
     if (waited > kBriefSilence && !std::exchange(announced, true)) {
@@ -169,7 +134,7 @@ class Lease::Keeper {
          ++beat) {
       renew(std::to_string(beat));
     }
-    renew(kReleased);
+    renew(Pulse::kReleased);
   }
 
   void renew(std::string_view beat) {
@@ -178,7 +143,7 @@ class Lease::Keeper {
       if (!generations.empty() && std::ranges::max(generations) > generation_) {
         lost_ = true;
       } else if (role_ == Role::kHolder) {
-        write_pulse(folder_, beat);
+        Pulse::write(folder_, beat);
       }
     } catch (const Error&) {
       return;  // The disk may recover by the next renewal; if not, the next save reports it.
@@ -211,7 +176,7 @@ Lease Lease::acquire(const Path& job_directory, Seconds timeout, const Logger& l
     await_end_of(directory, previous, timeout, logger, cancelled);
     const std::uint64_t generation = previous + 1;
     auto lock = checkpoint::try_claim(checkpoint::generation_folder(directory, generation),
-                                      [](const Path& folder) { write_pulse(folder, "0"); });
+                                      [](const Path& folder) { Pulse::write(folder, "0"); });
     // The name is also free if it was used and retired while this process was frozen.
     if (!lock || checkpoint::latest_generation(files, directory) != generation) continue;
     retire_earlier_generations(directory, generation);
@@ -250,8 +215,7 @@ Lease Lease::join(const Path& job_directory, std::uint64_t generation) {
 std::optional<std::uint64_t> Lease::held_generation(const Path& job_directory) {
   const std::uint64_t generation = checkpoint::latest_generation(FileSystem::real(), job_directory);
   const Path folder = checkpoint::generation_folder(job_directory, generation);
-  if (read_pulse(folder).starts_with(kReleased) ||
-      checkpoint::claim_state(folder) == FileLock::State::kFree) {
+  if (Pulse::read(folder).released() || checkpoint::claim_state(folder) == FileLock::State::kFree) {
     return std::nullopt;
   }
   return generation;

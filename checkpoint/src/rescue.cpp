@@ -1,6 +1,6 @@
 // The election among the survivors of a lost peer. Each round is a folder that one of them claims.
 
-#include <fmt/core.h>
+#include "limber/checkpoint/internal/rescue.hpp"
 
 #include <algorithm>
 #include <charconv>
@@ -8,8 +8,8 @@
 
 #include "claim.hpp"
 #include "layout.hpp"
+#include "limber/base/error.hpp"
 #include "limber/base/internal/files.hpp"
-#include "limber/checkpoint/internal/store.hpp"
 
 namespace limber {
 namespace {
@@ -27,41 +27,42 @@ std::optional<std::int64_t> read_step(const Path& path) {
 
 }  // namespace
 
-std::int64_t CheckpointStore::save_as_survivor(const std::function<Snapshot()>& take,
-                                               Seconds patience) {
-  const Path rescue = checkpoint::rescue_folder(directory_, options_.generation);
-  const Path step_file = checkpoint::rescued_step_file(directory_, options_.generation);
+std::int64_t save_as_survivor(const Path& job_directory, std::uint64_t generation,
+                              const std::function<std::int64_t()>& save, Seconds patience,
+                              const Logger& logger) {
+  FileSystem& files = FileSystem::real();
+  const Path rescue = checkpoint::rescue_folder(job_directory, generation);
+  const Path step_file = checkpoint::rescued_step_file(job_directory, generation);
   // Every round is won by a different survivor, so each one's turn comes.
   for (int round = 0;; ++round) {
     const Path seat = rescue / std::to_string(round);
     std::optional<FileLock> elected;
     try {
-      create_generation_folder();
-      FileSystem::real().create_directory(rescue);
+      checkpoint::create_generation_folder(files, job_directory, generation);
+      files.create_directory(rescue);
       if (const auto step = read_step(step_file)) return *step;
       elected = checkpoint::try_claim(seat);
     } catch (const Error&) {
-      checkpoint::require_current(*files_, directory_, options_.generation);
+      checkpoint::require_current(files, job_directory, generation);
       throw;
     }
 
     if (elected) {
-      const Snapshot snapshot = take();
-      save(snapshot);
+      const std::int64_t step = save();
       try {
-        replace_file(step_file, std::to_string(snapshot.step), {.durable = false});
+        replace_file(step_file, std::to_string(step), {.durable = false});
       } catch (const Error& error) {
-        logger_.warn("the other survivors will save again: {}", error.what());
+        logger.warn("the other survivors will save again: {}", error.what());
       }
-      return snapshot.step;
+      return step;
     }
 
     const auto start = Clock::now();
     while (checkpoint::claim_state(seat) != FileLock::State::kFree && !read_step(step_file) &&
-           !FileSystem::real().exists(rescue / std::to_string(round + 1))) {
+           !files.exists(rescue / std::to_string(round + 1))) {
       const Seconds waited = Clock::now() - start;
       if (waited > patience) {
-        logger_.warn("the survivor elected to save has not finished in {} s", patience.count());
+        logger.warn("the survivor elected to save has not finished in {} s", patience.count());
         break;
       }
       std::this_thread::sleep_for(std::clamp(waited / 10, Seconds(0.002), Seconds(0.2)));

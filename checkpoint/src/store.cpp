@@ -36,7 +36,7 @@ class CheckpointStore::Workspace {
       : files_(*store.files_),
         path_(checkpoint::generation_folder(store.directory_, store.options_.generation) /
               checkpoint::unique_name("save")) {
-    store.create_generation_folder();
+    checkpoint::create_generation_folder(files_, store.directory_, store.options_.generation);
     files_.create_directory(checkpoint::checkpoints_folder(store.directory_));
     files_.create_directory(path_);
     try {
@@ -64,13 +64,6 @@ CheckpointStore::CheckpointStore(const Path& job_directory, StoreOptions options
       logger_(std::move(logger)),
       files_(&files) {
   require(options.keep >= 1, "checkpoint.keep", options.keep, "be at least 1");
-}
-
-void CheckpointStore::create_generation_folder() {
-  checkpoint::require_current(*files_, directory_, options_.generation);
-  files_->create_directories(directory_);
-  files_->create_directory(checkpoint::lease_folder(directory_));
-  files_->create_directory(checkpoint::generation_folder(directory_, options_.generation));
 }
 
 void CheckpointStore::check_writable() {

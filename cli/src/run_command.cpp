@@ -2,9 +2,9 @@
 #include <memory>
 
 #include "commands.hpp"
+#include "launcher/resize_channel.hpp"
+#include "launcher/supervisor.hpp"
 #include "limber/base/internal/check.hpp"
-#include "resize_channel.hpp"
-#include "supervisor.hpp"
 
 namespace limber::cli {
 namespace {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "agreement.hpp"
+#include "limber/checkpoint/internal/rescue.hpp"
 
 namespace limber {
 namespace {
@@ -18,6 +19,7 @@ Checkpointer::Checkpointer(ControlPlane& plane, const std::filesystem::path& dir
                            JobRecord& record, StateRegistry& states, Telemetry& telemetry)
     : plane_(plane),
       settings_(settings.checkpoint),
+      save_timeout_(settings.timeout.save),
       log_(std::move(log)),
       record_(record),
       states_(states),
@@ -25,11 +27,12 @@ Checkpointer::Checkpointer(ControlPlane& plane, const std::filesystem::path& dir
       lease_(std::move(lease)) {
   record_.seed = settings.seed;
   if (!directory.empty()) {
+    directory_ = std::filesystem::absolute(directory);
     const std::uint64_t generation = plane.roster().generation;
     if (!lease_) lease_ = Lease::join(directory, generation);
     store_.emplace(directory, StoreOptions{static_cast<int>(settings_.keep), generation}, log_);
-    if (plane.rank() == 0) saver_.emplace(*store_, log_);
     restore();
+    if (plane.rank() == 0) start_saver();
   }
   ++record_.launches;
   if (resumed_) {
@@ -65,6 +68,11 @@ void Checkpointer::restore() {
   resumed_ = true;
 }
 
+// After restore(), because the saver's copy of the store must know which checkpoints are damaged.
+void Checkpointer::start_saver() {
+  saver_.emplace(*store_, save_timeout_, log_);
+}
+
 void Checkpointer::reserve(const std::string& name, std::string bytes) {
   state_bytes_ += bytes.size();
   if (!saver_) return;
@@ -82,24 +90,39 @@ Snapshot Checkpointer::take_snapshot() {
   snapshot.states[std::string(kJobRecordState)] = encode_job_record(record_);
   state_bytes_ = 0;
   for (const auto& [name, bytes] : snapshot.states) state_bytes_ += bytes.size();
+  return snapshot;
+}
+
+void Checkpointer::note_save() {
   last_saved_step_ = record_.step;
   last_saved_at_ = Clock::now();
-  return snapshot;
 }
 
 void Checkpointer::save_if_due(Clock::time_point now) {
   if (lease_ && lease_->lost()) {
     throw LeaseLost("a later launch has taken the job directory over, so this one gives up");
   }
-  if (!saver_ || record_.step <= std::max<std::int64_t>(last_saved_step_, 0)) return;
-  const bool by_steps = settings_.every_steps > 0 && record_.step % settings_.every_steps == 0;
+  if (!saver_) return;
+  saver_->report_if_stuck(now);
+  // While gradients are not finite the weights may be ruined, and saving them would prune the
+  // checkpoints that are not.
+  const std::int64_t saved = std::max<std::int64_t>(last_saved_step_, 0);
+  if (record_.step <= saved || record_.skipped_in_a_row > 0) return;
+  const std::int64_t stride = settings_.every_steps;
+  const bool by_steps = stride > 0 && record_.step / stride > saved / stride;
   const bool by_time = settings_.every_seconds > 0 && !saver_->busy() &&
                        seconds_between(last_saved_at_, now) >= settings_.every_seconds;
   if (by_steps || by_time) save_in_background();
 }
 
 void Checkpointer::save_in_background() {
-  if (saver_) saver_->submit(take_snapshot());
+  if (!saver_) return;
+  try {
+    saver_->submit(take_snapshot());
+  } catch (const std::exception& error) {
+    log_.error("a background save failed: {}", error.what());
+  }
+  note_save();
 }
 
 void Checkpointer::cover(std::int64_t step) {
@@ -119,10 +142,8 @@ void Checkpointer::save_alone() {
   std::string record = encode_job_record(record_);
   if (record == durable_record_) return;
   const Telemetry::Interlude timed(telemetry_, Activity::kCheckpoint, "checkpoint");
-  saver_->drain();
-  Snapshot snapshot = take_snapshot();
-  log_.debug("saved {}", store_->save(snapshot).string());
-  saver_->keep_spare(std::move(snapshot));
+  saver_->save(take_snapshot());
+  note_save();
   durable_record_ = std::move(record);
 }
 
@@ -131,8 +152,13 @@ std::optional<std::int64_t> Checkpointer::rescue() {
   if (!store_ || (!resumed_ && record_.step == 0)) return std::nullopt;
   if (encode_job_record(record_) == durable_record_) return record_.step;
   const Telemetry::Interlude timed(telemetry_, Activity::kCheckpoint, "checkpoint");
-  return store_->save_as_survivor([this] { return take_snapshot(); },
-                                  kMinRescuePatience + 2 * expected_save_time());
+  const auto save_own_state = [this] {
+    if (!saver_) start_saver();
+    saver_->save(take_snapshot());
+    return record_.step;
+  };
+  return save_as_survivor(directory_, lease_->generation(), save_own_state,
+                          kMinRescuePatience + 2 * expected_save_time(), log_);
 }
 
 Seconds Checkpointer::expected_save_time() const {

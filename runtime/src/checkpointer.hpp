@@ -33,6 +33,7 @@ class Checkpointer {
 
   /// Starts a background save if one is due. Throws if a later launch has taken the directory.
   void save_if_due(Clock::time_point now);
+  /// A failure is logged, not thrown.
   void save_in_background();
   /// The same, unless a save at or after `step` has been started.
   void cover(std::int64_t step);
@@ -54,16 +55,20 @@ class Checkpointer {
  private:
   void restore();
   Snapshot take_snapshot();
+  void start_saver();
+  void note_save();
 
   ControlPlane& plane_;
+  std::filesystem::path directory_;
   Settings::Checkpoint settings_;
+  Seconds save_timeout_;
   Logger log_;
   JobRecord& record_;
   StateRegistry& states_;
   Telemetry& telemetry_;
   std::optional<Lease> lease_;
   std::optional<CheckpointStore> store_;
-  std::optional<BackgroundSaver> saver_;  // rank 0's
+  std::optional<BackgroundSaver> saver_;  // rank 0's, or that of the survivor elected to save
   bool resumed_ = false;
   std::string durable_record_;  // a job that has not moved since needs no new checkpoint
   std::int64_t last_saved_step_ = -1;

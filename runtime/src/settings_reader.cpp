@@ -30,6 +30,7 @@ std::map<std::string, Field> fields_of(Settings& s) {
       {"timeout.start", &s.timeout.start},
       {"timeout.heartbeat", &s.timeout.heartbeat},
       {"timeout.collective", &s.timeout.collective},
+      {"timeout.save", &s.timeout.save},
       {"limit.steps", &s.limit.steps},
       {"limit.seconds", &s.limit.seconds},
       {"limit.non_finite_steps", &s.limit.non_finite_steps},
@@ -91,6 +92,7 @@ void validate(const Settings& s) {
   seconds("timeout.start", s.timeout.start, 0.1);
   seconds("timeout.heartbeat", s.timeout.heartbeat, 0.1);
   seconds("timeout.collective", s.timeout.collective, 0.1);
+  seconds("timeout.save", s.timeout.save, 0.1);
   at_least("limit.steps", s.limit.steps.value_or(0), 0);
   seconds("limit.seconds", s.limit.seconds.value_or(1), 0.1);
   at_least("limit.non_finite_steps", s.limit.non_finite_steps, 1);

@@ -1,31 +1,15 @@
 #pragma once
 
-#include <functional>
-#include <iosfwd>
 #include <map>
 #include <memory>
-#include <set>
 #include <string>
 
 #include "limber/collective/internal/control_plane.hpp"
-#include "limber/runtime/job.hpp"
+#include "tracked_state.hpp"
 
 namespace limber {
 
 using StateBytes = std::map<std::string, std::string>;
-
-struct TrackedState {
-  std::string name;
-  std::function<void(std::ostream&)> save;
-  std::function<void(std::istream&)> load;
-  TrackOptions options;
-  std::string rollback_copy;
-  bool restored = false;
-
-  /// Overwrites `bytes`, whose capacity is reused.
-  void write(std::string& bytes) const;
-  void read(std::string_view bytes) const;
-};
 
 /// The trainer's tracked states, and those from the checkpoint that it has not asked for yet.
 class StateRegistry {

@@ -5,6 +5,7 @@
 
 #include <thread>
 
+#include "limber/checkpoint/internal/rescue.hpp"
 #include "limber/checkpoint/internal/store.hpp"
 
 namespace {
@@ -19,13 +20,15 @@ void say(std::string_view text) {
   while (true) ::pause();
 }
 
-void act(const std::string& action, const limber::Lease& lease, limber::CheckpointStore& store) {
+void act(const std::string& action, const std::string& directory, const limber::Lease& lease,
+         limber::CheckpointStore& store) {
   if (action == "hold") hang("holding");
   if (action == "await-loss") {
     say("holding");
     while (!lease.lost()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   } else if (action == "hang-in-rescue") {
-    store.save_as_survivor([]() -> limber::Snapshot { hang("elected"); }, limber::Seconds(600));
+    limber::save_as_survivor(directory, lease.generation(),
+                             []() -> std::int64_t { hang("elected"); }, limber::Seconds(600), {});
   } else if (action == "check") {
     store.check_writable();
   } else if (action == "load") {
@@ -51,7 +54,7 @@ int main(int argc, char** argv) {
     CheckpointStore store(directory, {.keep = 1, .generation = lease.generation()}, {});
     for (const std::string& action : std::span(arguments).subspan(2)) {
       try {
-        act(action, lease, store);
+        act(action, directory, lease, store);
       } catch (const Error& error) {
         say(error.what());
       }

@@ -1,8 +1,8 @@
-#include <atomic>
 #include <csignal>
 #include <future>
 
 #include "fixtures.hpp"
+#include "limber/checkpoint/internal/rescue.hpp"
 
 namespace limber::test {
 namespace {
@@ -38,6 +38,15 @@ class Leases : public testing::Test {
 
   CheckpointStore store_of(std::uint64_t generation) {
     return {job.path(), {.keep = 100, .generation = generation}, log.logger()};
+  }
+
+  /// As a survivor of generation 1 that holds `step`.
+  std::int64_t rescue(std::int64_t step, Seconds patience = kPatience) {
+    const auto save = [&] {
+      store_of(1).save(snapshot_at(step));
+      return step;
+    };
+    return save_as_survivor(job.path(), 1, save, patience, log.logger());
   }
 
   Scratch job;
@@ -105,7 +114,7 @@ TEST_F(Leases, WaitForTheSurvivorsOfTheLastLaunch) {
   int polls = 0;
   const Lease lease = Lease::acquire(job.path(), kPatience, {}, [&] {
     if (++polls == 5) {
-      store_of(1).save_as_survivor([] { return snapshot_at(7); }, kPatience);
+      rescue(7);
       survivor.reset();
     }
     return false;
@@ -145,6 +154,7 @@ TEST(Fence, ASaveThatWakesAtAnyOperationAfterATakeoverChangesNothing) {
   int fenced = 0;
   for (int moment = 0, operations = 0; moment <= operations; ++moment) {
     const Scratch job;
+    LogCapture log;
     CheckpointStore(job.path(), {.generation = 1}, {}).save(snapshot_at(1));
     std::optional<Steps> at_takeover;
     operations = 0;
@@ -156,28 +166,36 @@ TEST(Fence, ASaveThatWakesAtAnyOperationAfterATakeoverChangesNothing) {
       std::filesystem::create_directory(job / "lease/1");
     });
     try {
-      CheckpointStore(job.path(), {.keep = 1, .generation = 1}, {}, files).save(snapshot_at(2));
+      CheckpointStore(job.path(), {.keep = 1, .generation = 1}, log.logger(), files)
+          .save(snapshot_at(2));
       EXPECT_THAT(at_takeover.value_or(Steps{2}), testing::Contains(2));
     } catch (const LeaseLost&) {
       ++fenced;
     }
     EXPECT_EQ(steps_in(job.path()), at_takeover.value_or(Steps{2})) << "at operation " << moment;
+    EXPECT_EQ(log.text(), "") << "the takeover passed for trouble with the disk";
   }
   EXPECT_GT(fenced, 15);
+}
+
+TEST_F(Leases, ASaveThatWakesBetweenPublishingAndPruningPrunesNothingAndSaysWhy) {
+  store_of(1).save(snapshot_at(1));
+  int renames = 0;
+  HookedFileSystem files(FileSystem::real(), [&](std::string_view operation) {
+    if (operation == "rename" && ++renames == 2) acquire_at_once();
+  });
+  CheckpointStore stale(job.path(), {.keep = 1, .generation = 1}, {}, files);
+  EXPECT_THROW(stale.save(snapshot_at(2)), LeaseLost);
+  EXPECT_EQ(steps_in(job.path()), (Steps{2, 1}));
 }
 
 using Rescue = Leases;
 
 TEST_F(Rescue, OneOfManySurvivorsSavesAndAllWaitForIt) {
-  std::atomic<int> takes = 0;
   std::vector<std::future<Steps>> survivors(6);
   for (int rank = 0; rank < 6; ++rank) {
     survivors[rank] = std::async(std::launch::async, [&, rank] {
-      const auto take = [&] {
-        ++takes;
-        return snapshot_at(10 + rank);
-      };
-      const std::int64_t step = store_of(1).save_as_survivor(take, kPatience);
+      const std::int64_t step = rescue(10 + rank);
       EXPECT_EQ(steps_in(job.path()), Steps{step});
       return Steps{step};
     });
@@ -186,14 +204,11 @@ TEST_F(Rescue, OneOfManySurvivorsSavesAndAllWaitForIt) {
     const Steps returned = survivor.get();
     EXPECT_EQ(returned, steps_in(job.path()));
   }
-  EXPECT_EQ(takes, 1);
 }
 
 TEST_F(Rescue, AnotherTakesOverWhenTheElectedOneDies) {
   const auto elected = start_peer(0, {"hang-in-rescue"}, "elected");
-  auto saved = std::async(std::launch::async, [&] {
-    return store_of(1).save_as_survivor([] { return snapshot_at(3); }, kPatience);
-  });
+  auto saved = std::async(std::launch::async, [&] { return rescue(3); });
   EXPECT_EQ(saved.wait_for(kShort), std::future_status::timeout);
   kill(*elected);
   EXPECT_EQ(saved.get(), 3);
@@ -203,23 +218,23 @@ TEST_F(Rescue, AnotherTakesOverWhenTheElectedOneDies) {
 TEST_F(Rescue, AnotherTakesOverWhenTheElectedOneFreezes) {
   const auto elected = start_peer(0, {"hang-in-rescue"}, "elected");
   freeze(*elected);
-  EXPECT_EQ(store_of(1).save_as_survivor([] { return snapshot_at(3); }, kShort), 3);
+  EXPECT_EQ(rescue(3, kShort), 3);
   EXPECT_THAT(log.text(), HasSubstr("has not finished in 0.05 s"));
-  EXPECT_EQ(store_of(1).save_as_survivor([] { return snapshot_at(4); }, kPatience), 3);
+  EXPECT_EQ(rescue(4), 3);
 }
 
 TEST_F(Rescue, AnotherTakesOverWhenTheElectedOneFails) {
-  EXPECT_THROW(
-      store_of(1).save_as_survivor([]() -> Snapshot { throw Error("no state"); }, kPatience),
-      Error);
-  EXPECT_EQ(store_of(1).save_as_survivor([] { return snapshot_at(3); }, kPatience), 3);
+  EXPECT_THROW(save_as_survivor(job.path(), 1, []() -> std::int64_t { throw Error("no state"); },
+                                kPatience, {}),
+               Error);
+  EXPECT_EQ(rescue(3), 3);
   EXPECT_EQ(log.text(), "");
 }
 
 TEST_F(Rescue, IsRefusedToAnEarlierGeneration) {
   acquire_at_once();
   acquire_at_once();
-  EXPECT_THROW(store_of(1).save_as_survivor([] { return snapshot_at(3); }, kPatience), LeaseLost);
+  EXPECT_THROW(rescue(3), LeaseLost);
   EXPECT_EQ(steps_in(job.path()), Steps{});
 }
 

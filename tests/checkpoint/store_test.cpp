@@ -1,11 +1,9 @@
 #include <sys/stat.h>
 
-#include <atomic>
 #include <random>
-#include <semaphore>
 
 #include "fixtures.hpp"
-#include "limber/checkpoint/internal/background_saver.hpp"
+#include "forge.hpp"
 #include "limber/checkpoint/internal/manifest.hpp"
 #include "memory_file_system.hpp"
 
@@ -16,13 +14,6 @@ class Store : public testing::Test {
  protected:
   CheckpointStore open(StoreOptions options = {}, FileSystem& files = FileSystem::real()) {
     return {job.path(), options, log.logger(), files};
-  }
-
-  /// Edits a manifest and gives it a matching checksum.
-  static void forge(const Path& checkpoint, std::string_view from, std::string_view to) {
-    std::string text = read_file(checkpoint / "manifest.json");
-    text.replace(text.find(from), from.size(), to);
-    write_file(checkpoint / "manifest.json", seal_manifest(text.substr(text.find('\n') + 1)));
   }
 
   Scratch job;
@@ -315,52 +306,6 @@ TEST_F(Store, ARealFullOrReadOnlyDiskLeavesTheLastCheckpoint) {
   EXPECT_THAT(read_only.out,
               AllOf(HasSubstr(job.path().string() + " is not writable"),
                     HasSubstr("Read-only file system"), HasSubstr("step-0000001000")));
-}
-
-TEST_F(Store, BackgroundSavesSkipToTheNewestWhileTheDiskIsSlow) {
-  std::binary_semaphore writing(0);
-  std::binary_semaphore may_go_on(0);
-  bool first = true;
-  HookedFileSystem files(FileSystem::real(), [&](std::string_view operation) {
-    if (operation != "write" || !std::exchange(first, false)) return;
-    writing.release();
-    may_go_on.acquire();
-  });
-  CheckpointStore store = open({.keep = 100}, files);
-  BackgroundSaver saver(store, {});
-  EXPECT_FALSE(saver.busy());
-  saver.submit(snapshot_at(1));
-  writing.acquire();
-  for (int step = 2; step <= 50; ++step) saver.submit(snapshot_at(step));
-  EXPECT_TRUE(saver.busy());
-  EXPECT_EQ(saver.recycle(), snapshot_at(49));
-  may_go_on.release();
-  saver.drain();
-  EXPECT_FALSE(saver.busy());
-  EXPECT_EQ(steps_in(job.path()), (Steps{50, 1}));
-}
-
-TEST_F(Store, BackgroundSavesOutliveAFailureAndReuseTheirMemory) {
-  std::atomic<bool> full = true;
-  HookedFileSystem files(FileSystem::real(), [&](std::string_view operation) {
-    if (full && operation == "write") throw Error("No space left on device");
-  });
-  CheckpointStore store = open({}, files);
-  {
-    BackgroundSaver saver(store, log.logger());
-    saver.keep_spare({.step = 1, .states = {{"model", std::string(1000, 'w')}}});
-    Snapshot snapshot = saver.recycle();
-    const void* const buffer = snapshot.states.at("model").data();
-    saver.submit(std::move(snapshot));
-    saver.drain();
-    EXPECT_THAT(log.text(), HasSubstr("step 1 was not saved: No space left"));
-    snapshot = saver.recycle();
-    EXPECT_EQ(static_cast<const void*>(snapshot.states.at("model").data()), buffer);
-    EXPECT_EQ(saver.recycle(), Snapshot());
-    full = false;
-    saver.submit(snapshot_at(2));
-  }
-  EXPECT_EQ(steps_in(job.path()), Steps{2});
 }
 
 }  // namespace

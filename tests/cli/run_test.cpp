@@ -96,13 +96,41 @@ TEST_F(Supervision, AStopWaitsForATrainerWhoseWrapperDiesOfIt) {
   EXPECT_THAT(saved(0), HasSubstr("one of 1"));
 }
 
-TEST_F(Supervision, AStopThatNeverEndsHasADeadline) {
-  hold_saves();
-  Process launcher(run(1, kFakeRank, {"--stop-timeout", "0.05"}));
+TEST_F(Supervision, AStopReachesATrainerWhoseWrapperKeepsItToItself) {
+  Process launcher(run(1, "trap : TERM; \"$0\"; exit", {"--stop-timeout", "20"}));
   await_ranks(1);
   launcher.signal(SIGTERM);
-  EXPECT_EQ(launcher.wait(), 75);
-  EXPECT_THAT(launcher.err(), HasSubstr("rank 0 has not ended in time"));
+  EXPECT_EQ(launcher.wait(), 143) << launcher.err();
+  EXPECT_THAT(saved(0), HasSubstr("one of 1"));
+}
+
+TEST_F(Supervision, ATrainerIsStoppedOrKilledWithItsWrapper) {
+  for (const int signal : {SIGTERM, SIGKILL}) {
+    hold_saves();
+    Process launcher(run(2, "\"$0\"; exit"));
+    const pid_t trainer = await_ranks(2)[1];
+    ::kill(std::stoi(process_status(trainer, "PPid")), signal);
+    // Rank 0 keeps the launch going, so this is not the sweep at its end.
+    if (signal == SIGTERM) {
+      launcher.await_output("rank 1 is saving");
+    } else {
+      EXPECT_TRUE(eventually([&] { return !alive(trainer); }, Seconds(20)));
+    }
+    release_saves();
+    EXPECT_EQ(launcher.wait(), 128 + signal);
+  }
+}
+
+TEST_F(Supervision, AStopThatNeverEndsHasADeadline) {
+  hold_saves();
+  for (const char* script : {kFakeRank, "\"$0\"; exit"}) {
+    Process launcher(run(1, script, {"--stop-timeout", "0.05"}));
+    await_ranks(1);
+    launcher.signal(SIGTERM);
+    // Sooner than the launcher gives up on a process that will not die.
+    EXPECT_EQ(launcher.wait(Seconds(20)), 75);
+    EXPECT_THAT(launcher.err(), HasSubstr("rank 0 has not ended in time"));
+  }
 }
 
 TEST_F(Supervision, AFailureOutranksTheSurvivorsWhoGetToSave) {
@@ -183,7 +211,7 @@ TEST_F(Supervision, GivesUpOnlyOnAJobThatMakesNoProgress) {
   EXPECT_EQ(count_of(advancing.err, "started"), 4);
 }
 
-TEST_F(Supervision, AStopEndsTheBackOff) {
+TEST_F(Supervision, AStopDuringTheBackOffPreventsTheRestart) {
   Process launcher(run(1, "exit 75", {"--max-restarts", "1000", "--max-stalled-restarts", "1000"}));
   launcher.await_output("restart 2 of");
   launcher.signal(SIGTERM);

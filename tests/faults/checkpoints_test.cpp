@@ -3,11 +3,12 @@
 #include <sys/mount.h>
 #include <sys/resource.h>
 
+#include <cmath>
 #include <fstream>
 #include <thread>
 
+#include "checkpoint/forge.hpp"
 #include "faults/fixture.hpp"
-#include "limber/checkpoint/internal/manifest.hpp"
 
 namespace limber::test {
 namespace {
@@ -22,14 +23,6 @@ void flip_bit(const fs::path& file) {
   write_file(file, bytes);
 }
 
-/// Edits a manifest and gives it a valid checksum.
-void reseal(const fs::path& folder, const std::string& from, const std::string& to) {
-  std::string body = read_file(folder / "manifest.json");
-  body.erase(0, body.find('\n') + 1);
-  write_file(folder / "manifest.json",
-             seal_manifest(body.replace(body.find(from), from.size(), to)));
-}
-
 Outcome inspect(const fs::path& directory) {
   return run_command({program("limber"), "inspect", directory});
 }
@@ -38,7 +31,7 @@ using Saves = Faults;
 
 TEST_F(Saves, ByStepsKeepTheLastThree) {
   const auto keep_pace = [&](const Moment& moment) {
-    if (moment.place != Place::kBackward || moment.job.step() == 0) return;
+    if (moment.place != Place::kBackward && moment.place != Place::kEpochEnd) return;
     EXPECT_TRUE(eventually([&] { return saved_step().value_or(0) >= moment.job.step() / 4 * 4; }));
   };
   ASSERT_TRUE(
@@ -114,6 +107,72 @@ TEST_F(Saves, ASlowDiskStallsNothingMixesNothingAndTakesBoundedMemory) {
   expect_unharmed(1);
 }
 
+TEST_F(Saves, WaitWhileGradientsAreNotFiniteSoThatRuinedWeightsPruneNothing) {
+  const auto diverge = [&](const Moment& moment) {
+    if (moment.place != Place::kBackward) return;
+    const std::int64_t step = moment.job.step();
+    // Step 4 is skipped, so its save follows step 5. Every step from 10 on is skipped.
+    if (step == 3 || step >= 9) moment.gradient[0] = std::nanf("");
+    if (step == 6) {
+      EXPECT_TRUE(eventually([&] { return saved_step() == 5; }));
+    }
+  };
+  Cluster job = start(1, {.at = diverge, .audit = false},
+                      {{"LIMBER_CHECKPOINT_EVERY_STEPS", "4"}, {"LIMBER_CHECKPOINT_KEEP", "1"}});
+  EXPECT_TRUE(job.all_exit_with(1));
+  EXPECT_THAT(saved_step(), Optional(8));
+}
+
+TEST_F(Saves, AStateThatCannotBeCopiedFailsOnlyThatSave) {
+  const Trainer trainer = [](Job& own) {
+    const auto save = [&](std::ostream&) {
+      if (own.step() == 10) throw std::bad_alloc();
+    };
+    const auto saved = own.track("fragile", save, [](std::istream&) {});
+    train_ledger(own, {});
+  };
+  Cluster job = start(2, trainer, {{"LIMBER_CHECKPOINT_EVERY_STEPS", "10"}});
+  EXPECT_TRUE(job.all_exit_with(0));
+  EXPECT_THAT(job[0].err(), HasSubstr("a background save failed: cannot save state \"fragile\""));
+  EXPECT_THAT(saved_step(), Optional(2 * kStepsPerEpoch));
+}
+
+class HungDisk : public Faults {
+ protected:
+  HungDisk() { train_until(5); }
+
+  /// Resumes the job, whose every sync hangs from step 6 on.
+  Cluster resume(int replicas, const Hook& hook) {
+    const auto with_hang = [&](const Moment& moment) {
+      if (moment.place == Place::kEpochStart && moment.job.epoch() == 0) before_each_sync(hang);
+      hook(moment);
+    };
+    return start(replicas, {.at = with_hang}, {{"LIMBER_TIMEOUT_SAVE", "0.2"}});
+  }
+};
+
+TEST_F(HungDisk, FailsTheSaveOnAStopOrALossAtItsDeadline) {
+  for (const int signal : {SIGTERM, SIGKILL}) {
+    Cluster job = resume(3, at(Place::kBackward, 0, 8, [=] { std::raise(signal); }));
+    EXPECT_TRUE(job.all_exit_with(1, signal == SIGKILL ? 0 : -1));
+    EXPECT_THAT(job[1].err(), HasSubstr("within 0.2 s (timeout.save)"));
+  }
+  EXPECT_THAT(saved_step(), Optional(5));
+  expect_unharmed(2);
+}
+
+TEST_F(HungDisk, IsReportedWhileTrainingGoesOnAndDoesNotKeepAFailedRankAlive) {
+  Cluster job = resume(1, [&](const Moment& moment) {
+    at(Place::kBackward, 0, 6, [&] { moment.job.checkpoint(); })(moment);
+    // Each later step outlasts the timeout, until the report has been seen.
+    if (moment.place != Place::kBackward || moment.job.step() < 7) return;
+    if (eventually([&] { return exists(scratch / "seen"); }, Seconds(0.3))) throw Error("enough");
+  });
+  job[0].await_output("step 7 within 0.2 s (timeout.save); training goes on unsaved");
+  write_file(scratch / "seen", "");
+  EXPECT_EQ(job[0].wait(), 1);
+}
+
 using Damage = Faults;
 
 TEST_F(Damage, OfAnyKindFallsBackToTheNewestGoodCheckpoint) {
@@ -124,7 +183,7 @@ TEST_F(Damage, OfAnyKindFallsBackToTheNewestGoodCheckpoint) {
       {"no-states", [](const fs::path& folder) { fs::remove(folder / "states.bin"); }},
       {"no-manifest", [](const fs::path& folder) { fs::remove(folder / "manifest.json"); }},
       {"huge-length",
-       [](const fs::path& folder) { reseal(folder, "\"size\": ", "\"size\": 9999999999"); }}};
+       [](const fs::path& folder) { forge(folder, "\"size\": ", "\"size\": 9999999999"); }}};
   for (const auto& [name, damage] : kinds) {
     SCOPED_TRACE(name);
     directory = scratch / name;
@@ -157,7 +216,7 @@ using Resuming = Faults;
 
 TEST_F(Resuming, ANewerFormatIsNamed) {
   for (const int step : {5, 10}) train_until(step);
-  reseal(checkpoints().front(), "\"format\": 1", "\"format\": 7");
+  forge(checkpoints().front(), "\"format\": 1", "\"format\": 7");
   const auto before = saved_files();
   Cluster job = start(2, LedgerOptions());
   EXPECT_TRUE(job.all_exit_with(1));

@@ -20,7 +20,7 @@ using Trainer = std::function<void(Job&)>;
 
 inline constexpr int kStepsPerEpoch = 16;  ///< Of the default ledger, which runs two epochs.
 
-inline const Environment kQuickHeartbeat = {{"LIMBER_TIMEOUT_HEARTBEAT", "2"}};
+inline const Environment kQuickHeartbeat = {{"LIMBER_TIMEOUT_HEARTBEAT", "1"}};
 
 /// Runs `action` on `rank` at `place`, when `steps` optimizer steps have been committed.
 Hook at(Place place, int rank, std::int64_t steps, const std::function<void()>& action);

@@ -80,7 +80,7 @@ TEST_F(Launches, ARankFrozenWhileJoiningCannotJoinTheNextLaunch) {
 
   Process host = start_rank(0, 3);
   Process third = start_rank(2, 3);
-  std::this_thread::sleep_for(Seconds(2.5));  // the freeze outlasts the heartbeat timeout
+  std::this_thread::sleep_for(Seconds(1.5));  // the freeze outlasts the heartbeat timeout
   late.signal(SIGCONT);
   ASSERT_EQ(late.wait(), 75) << late.err();
   EXPECT_THAT(late.err(), HasSubstr("was frozen"));

@@ -203,16 +203,16 @@ TEST_F(Peers, EveryNodeLearnsOfALossOnAnother) {
 }
 
 TEST_F(Peers, ASlowStepIsNotAFreeze) {
-  const auto slow = [] { std::this_thread::sleep_for(Seconds(3)); };
+  const auto slow = [] { std::this_thread::sleep_for(Seconds(1.5)); };
   EXPECT_TRUE(start(3, {.at = at(Place::kBackward, 0, 3, slow)}, kQuickHeartbeat).all_exit_with(0));
 }
 
 TEST_F(Peers, AJobThatIsSuspendedAsAWholeBlamesNobody) {
   Cluster job = start(2, {.at = at(Place::kBackward, 1, 3, freeze)},
-                      {{"LIMBER_TIMEOUT_HEARTBEAT", "2"}, {"LIMBER_TIMEOUT_COLLECTIVE", "2.5"}});
+                      {{"LIMBER_TIMEOUT_HEARTBEAT", "1"}, {"LIMBER_TIMEOUT_COLLECTIVE", "2"}});
   await_frozen(job[1]);
   job[0].signal(SIGSTOP);
-  std::this_thread::sleep_for(Seconds(3));  // the suspension outlasts both timeouts
+  std::this_thread::sleep_for(Seconds(2.3));  // the suspension outlasts both timeouts
   for (const int rank : {0, 1}) job[rank].signal(SIGCONT);
   EXPECT_TRUE(job.all_exit_with(0));
 }

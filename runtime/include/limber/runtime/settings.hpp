@@ -20,6 +20,7 @@ struct Settings {
     double start = 300;        ///< For all ranks to join.
     double heartbeat = 30;     ///< Of silence, after which a rank counts as frozen.
     double collective = 1800;  ///< For a living rank to reach a collective.
+    double save = 1200;        ///< For the disk to take a checkpoint.
   };
   struct Limit {
     std::optional<std::int64_t> steps;   ///< The job finishes at this optimizer step.

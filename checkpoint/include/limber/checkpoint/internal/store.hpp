@@ -1,12 +1,10 @@
 #pragma once
 
-#include <functional>
 #include <optional>
 #include <set>
 
 #include "limber/base/internal/file_system.hpp"
 #include "limber/base/internal/logger.hpp"
-#include "limber/base/internal/time.hpp"
 #include "limber/checkpoint/internal/lease.hpp"
 #include "limber/checkpoint/internal/snapshot.hpp"
 
@@ -38,15 +36,9 @@ class CheckpointStore {
   /// LeaseLost if a later generation exists, wherever in this call the process was frozen.
   std::filesystem::path save(const Snapshot& snapshot);
 
-  /// For every rank that survives a lost peer, once in a generation. One of them, elected through
-  /// the directory, saves what `take` returns. The others wait until that is durable, and take
-  /// over if it dies, fails or outlasts `patience`. Returns the saved step.
-  std::int64_t save_as_survivor(const std::function<Snapshot()>& take, Seconds patience);
-
  private:
   class Workspace;
 
-  void create_generation_folder();
   std::filesystem::path commit(const Snapshot& snapshot);
   void prune(const std::filesystem::path& saved, const std::filesystem::path& trash);
 

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "limber/base/internal/logger.hpp"
+#include "line_relay.hpp"
 #include "outlet.hpp"
 #include "run_options.hpp"
 #include "spawn.hpp"

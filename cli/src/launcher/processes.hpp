@@ -3,7 +3,6 @@
 #include <sys/types.h>
 
 #include <set>
-#include <utility>
 
 #include "limber/base/internal/descriptor.hpp"
 #include "limber/base/internal/time.hpp"

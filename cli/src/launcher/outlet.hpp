@@ -51,34 +51,6 @@ class Outlet {
   bool progress_showing_ = false;
 };
 
-/// Cuts one stream of one rank into lines, and marks them.
-class LineRelay {
- public:
-  /// A longer line is passed on in pieces, and broken only if another line comes between them.
-  static constexpr std::size_t kMaxLine = std::size_t{1} << 20;
-
-  struct Options {
-    std::string mark;
-    bool progress = false;  ///< A carriage return ends a progress line, which gets no mark.
-  };
-
-  LineRelay(Outlet& outlet, Options options);
-
-  void feed(std::string_view bytes);
-  /// Passes on a last line that has no newline.
-  void finish();
-
-  [[nodiscard]] const Outlet& outlet() const { return *outlet_; }
-
- private:
-  void pass_pending();
-
-  Outlet* outlet_;
-  Options options_;
-  std::uint64_t source_;
-  std::string pending_;
-};
-
 /// The launcher's own standard streams.
 class Console {
  public:

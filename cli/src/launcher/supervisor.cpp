@@ -48,7 +48,7 @@ class Supervisor {
  private:
   int run_job() {
     const Lease lease =
-        Lease::acquire(launcher_folder(options_.directory), kFrozenLauncherTimeout, logger_, {});
+        Lease::acquire(launcher_folder(options_.directory), kFrozenLauncherTimeout, logger_);
     ResizeInbox resizes(options_.directory, lease.generation());
     int code = exit_code::kStopped;
     for (handle_signals(nullptr); !stopping_; handle_signals(nullptr)) {
