@@ -1,9 +1,8 @@
 find_package(cereal REQUIRED GLOBAL)
 find_package(nlohmann_json REQUIRED GLOBAL)
 # Debian ships no CMake package for xxHash.
-find_path(LIMBER_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
-find_library(LIMBER_XXHASH_LIBRARY xxhash REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(limber_xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
 limber_add_library(checkpoint PUBLIC limber::base cereal::cereal
-                   PRIVATE nlohmann_json::nlohmann_json ${LIMBER_XXHASH_LIBRARY})
-target_include_directories(limber_checkpoint SYSTEM PRIVATE ${LIMBER_XXHASH_INCLUDE_DIR})
+                   PRIVATE nlohmann_json::nlohmann_json PkgConfig::limber_xxhash)

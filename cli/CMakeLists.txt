@@ -9,3 +9,4 @@ set_source_files_properties(src/main.cpp PROPERTIES
                             COMPILE_DEFINITIONS LIMBER_VERSION="${PROJECT_VERSION}")
 # Parsing runs once, and optimising CLI11 would more than double the file's time to build.
 set_source_files_properties(src/parse.cpp PROPERTIES COMPILE_OPTIONS -O0)
+add_executable(limber::cli ALIAS limber)

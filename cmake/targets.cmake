@@ -19,10 +19,13 @@ function(limber_add_library name)
   file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
   add_library(limber_${name} STATIC ${sources})
   add_library(limber::${name} ALIAS limber_${name})
-  set_target_properties(limber_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  set_target_properties(limber_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON EXPORT_NAME ${name})
   target_compile_features(limber_${name} PUBLIC cxx_std_20)
   target_include_directories(limber_${name}
                              PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+  # These are only headers, so users of the installed library need not have them.
+  list(TRANSFORM arg_PRIVATE REPLACE "^(Boost::headers|nlohmann_json::nlohmann_json)$"
+       "$<BUILD_INTERFACE:\\1>")
   target_link_libraries(limber_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
   limber_set_warnings(limber_${name})
 endfunction()

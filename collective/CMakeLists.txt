@@ -3,11 +3,11 @@ find_package(Gloo REQUIRED)
 find_package(hwy REQUIRED GLOBAL)
 find_package(nlohmann_json REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(sodium REQUIRED IMPORTED_TARGET libsodium)
+pkg_check_modules(limber_sodium REQUIRED IMPORTED_TARGET libsodium)
 
 limber_add_library(collective PUBLIC limber::base
                    PRIVATE Boost::headers gloo hwy::hwy nlohmann_json::nlohmann_json
-                           PkgConfig::sodium)
+                           PkgConfig::limber_sodium)
 # Highway includes blend.cpp again, by name, for each instruction set.
 target_include_directories(limber_collective PRIVATE src)
 target_sources(limber_collective PRIVATE src/cuda/no_cuda.cpp)

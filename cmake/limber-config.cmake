@@ -1,0 +1,41 @@
+# find_package(limber) gives limber::limber, limber::fit and the command as limber::cli.
+# The component `torch` adds limber::torch.
+
+include(CMakeFindDependencyMacro)
+
+# The libraries are static, so a program links their dependencies too.
+find_dependency(cereal)
+find_dependency(fmt)
+find_dependency(Gloo)
+find_dependency(hwy)
+find_dependency(PkgConfig)
+find_dependency(spdlog)
+find_dependency(Threads)
+find_dependency(tomlplusplus)
+foreach(limber_module sodium xxhash)
+  pkg_check_modules(limber_${limber_module} QUIET IMPORTED_TARGET lib${limber_module})
+  if(NOT limber_${limber_module}_FOUND)
+    set(limber_NOT_FOUND_MESSAGE "Limber needs lib${limber_module}, which pkg-config cannot find")
+    set(limber_FOUND FALSE)
+    return()
+  endif()
+endforeach()
+
+include(${CMAKE_CURRENT_LIST_DIR}/limber-targets.cmake)
+if(NOT TARGET limber::limber)
+  add_library(limber::limber ALIAS limber::runtime)
+endif()
+
+foreach(limber_component IN LISTS limber_FIND_COMPONENTS)
+  set(limber_component_file ${CMAKE_CURRENT_LIST_DIR}/limber-${limber_component}-targets.cmake)
+  if(limber_component STREQUAL "torch" AND EXISTS ${limber_component_file})
+    find_dependency(Torch)
+    include(${limber_component_file})
+  endif()
+  if(TARGET limber::${limber_component})
+    set(limber_${limber_component}_FOUND TRUE)
+  elseif(limber_FIND_REQUIRED_${limber_component})
+    set(limber_NOT_FOUND_MESSAGE "This installation of Limber has no ${limber_component} component")
+    set(limber_FOUND FALSE)
+  endif()
+endforeach()

@@ -1,0 +1,26 @@
+# A user's project. With LIMBER_GIT_URL it embeds Limber; otherwise it finds an installed one.
+cmake_minimum_required(VERSION 3.25)
+project(consumer CXX)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+if(LIMBER_GIT_URL)
+  include(FetchContent)
+  FetchContent_Declare(limber GIT_REPOSITORY ${LIMBER_GIT_URL} GIT_TAG ${LIMBER_GIT_TAG})
+  FetchContent_MakeAvailable(limber)
+else()
+  find_package(limber 0.1 REQUIRED)
+endif()
+
+add_executable(trainer trainer.cpp)
+target_link_libraries(trainer PRIVATE limber::limber)
+add_executable(fit_only fit_only.cpp)
+target_link_libraries(fit_only PRIVATE limber::fit)
+file(GENERATE OUTPUT command.txt CONTENT $<TARGET_FILE:limber::cli>)
+
+if(CHECK_HEADERS_IN)
+  file(GLOB_RECURSE headers ${CHECK_HEADERS_IN}/*.hpp)
+  list(FILTER headers EXCLUDE REGEX "/limber/torch")
+  set_source_files_properties(${headers} PROPERTIES LANGUAGE CXX)
+  add_library(each_header_alone OBJECT ${headers})
+  target_link_libraries(each_header_alone PRIVATE limber::limber)
+endif()
