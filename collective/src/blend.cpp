@@ -96,7 +96,42 @@ HWY_INLINE Norms norm_range(const float* values, std::size_t at, std::size_t end
   return {total, total};
 }
 
+// Like blend_block, one vector at a time, with each element's square multiplied by its factor.
+template <class D>
+HWY_INLINE std::size_t blend_weighed_block(D d, std::span<const Term> terms,
+                                           std::span<float* const> targets, const float* factors,
+                                           std::size_t at, std::size_t end, Norms& norms) {
+  auto of_terms = hn::Zero(d), of_result = hn::Zero(d);
+  for (; at + hn::Lanes(d) <= end; at += hn::Lanes(d)) {
+    auto sum = hn::Zero(d), squares = hn::Zero(d);
+    for (const Term& term : terms) {
+      const auto c = hn::Set(d, term.coefficient);
+      const auto value = hn::LoadU(d, term.values + at);
+      sum = hn::MulAdd(c, value, sum);
+      squares = hn::MulAdd(c, hn::Mul(value, value), squares);
+    }
+    const auto factor = hn::LoadU(d, factors + at);
+    of_terms = hn::MulAdd(factor, squares, of_terms);
+    of_result = hn::MulAdd(factor, hn::Mul(sum, sum), of_result);
+    for (float* target : targets) hn::StoreU(sum, d, target + at);
+  }
+  norms.terms += hn::GetLane(hn::SumOfLanes(d, of_terms));
+  norms.result += hn::GetLane(hn::SumOfLanes(d, of_result));
+  return at;
+}
+
 }  // namespace
+
+Norms blend_weighed(std::span<const Term> terms, std::span<float* const> targets, std::size_t at,
+                    std::size_t end, const float* factors) {
+  const hn::ScalableTag<float> d;
+  Norms norms;
+  while (at + hn::Lanes(d) <= end) {
+    at = blend_weighed_block(d, terms, targets, factors, at, std::min(at + kBlock, end), norms);
+  }
+  blend_weighed_block(hn::CappedTag<float, 1>(), terms, targets, factors, at, end, norms);
+  return norms;
+}
 
 Norms blend_vectors(std::span<const Term> terms, std::span<float* const> targets, std::size_t begin,
                     std::size_t end) {
@@ -119,25 +154,43 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace limber {
+namespace {
+
+template <class Element>
+double sum_in_lanes(std::size_t size, const Element& element) {
+  std::array<double, 16> sums{};
+  const std::size_t whole = size - size % sums.size();
+  for (std::size_t at = 0; at < whole; at += sums.size()) {
+    for (std::size_t lane = 0; lane < sums.size(); ++lane) sums[lane] += element(at + lane);
+  }
+  for (std::size_t at = whole; at < size; ++at) sums[0] += element(at);
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+}  // namespace
 
 HWY_EXPORT(blend_vectors);
+HWY_EXPORT(blend_weighed);
 
 Norms blend(std::span<const Term> terms, std::span<float* const> targets, std::size_t begin,
-            std::size_t end) {
+            std::size_t end, const float* factors) {
+  if (factors != nullptr) {
+    return HWY_DYNAMIC_DISPATCH(blend_weighed)(terms, targets, begin, end, factors);
+  }
   return HWY_DYNAMIC_DISPATCH(blend_vectors)(terms, targets, begin, end);
 }
 
-double exact_norm(std::span<const float> values) {
-  // A float's square is exact in a double, so fused and separate multiply-adds agree.
-  std::array<double, 16> sums{};
-  const std::size_t whole = values.size() - values.size() % sums.size();
-  for (std::size_t at = 0; at < whole; at += sums.size()) {
-    for (std::size_t lane = 0; lane < sums.size(); ++lane) {
-      sums[lane] += static_cast<double>(values[at + lane]) * values[at + lane];
-    }
+double exact_norm(std::span<const float> values, const float* factors) {
+  // A product of two floats is exact in a double, so fused and separate multiply-adds agree.
+  if (factors == nullptr) {
+    return sum_in_lanes(values.size(), [values](std::size_t at) {
+      return static_cast<double>(values[at]) * values[at];
+    });
   }
-  for (const float value : values.subspan(whole)) sums[0] += static_cast<double>(value) * value;
-  return std::accumulate(sums.begin(), sums.end(), 0.0);
+  return sum_in_lanes(values.size(), [values, factors](std::size_t at) {
+    // Only an absurd gradient overflows here, and it is then taken as not finite.
+    return static_cast<double>(factors[at] * values[at]) * values[at];
+  });
 }
 
 }  // namespace limber

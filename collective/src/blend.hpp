@@ -17,12 +17,13 @@ struct Norms {
 
 /// Writes Σ coefficient·values, over the elements [begin, end), to every target, and takes the
 /// norms in the same pass. There is at least one term, and a target may be one of them. Terms are
-/// added in order, with the widest vectors that this processor has.
+/// added in order, with the widest vectors that this processor has. With `factors`, each element's
+/// square counts by its factor in the norms.
 Norms blend(std::span<const Term> terms, std::span<float* const> targets, std::size_t begin,
-            std::size_t end);
+            std::size_t end, const float* factors = nullptr);
 
 /// |values|² in double precision. Slower than blend(), but it cannot overflow and gives the same
 /// bits on every processor.
-double exact_norm(std::span<const float> values);
+double exact_norm(std::span<const float> values, const float* factors = nullptr);
 
 }  // namespace limber

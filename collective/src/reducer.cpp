@@ -84,6 +84,8 @@ class Reducer::Buffer final : public GradientBuffer {
 
   void discard_accumulated() override { share_ = {}; }
 
+  void weigh_norms(std::span<const float> factors) override { factors_ = factors.data(); }
+
   Reduction reduce(double weight, bool flag) override {
     if (share_.parts > 0) {
       merge(weight, own_);
@@ -109,7 +111,7 @@ class Reducer::Buffer final : public GradientBuffer {
     terms_.clear();
     if (share_.parts > 0) terms_.push_back({accumulated(), fraction(share_.weight, total)});
     if (weight > 0) terms_.push_back({own_, fraction(weight, total)});
-    const Norms norms = blend(terms_, {&target, 1}, 0, size_);
+    const Norms norms = blend(terms_, {&target, 1}, 0, size_, factors_);
     if (terms_.size() > 1) share_.scatter += total * (norms.terms - norms.result);
     share_.weight = total;
     share_.parts += weight > 0 ? 1 : 0;
@@ -144,7 +146,7 @@ class Reducer::Buffer final : public GradientBuffer {
     if (terms_.empty()) {
       for (float* target : targets) std::fill(target + begin_, target + end_, 0.0F);
     }
-    board.own().norms = terms_.empty() ? Norms{} : blend(terms_, targets, begin_, end_);
+    board.own().norms = terms_.empty() ? Norms{} : blend(terms_, targets, begin_, end_, factors_);
     board.meet(operation);
     Norms whole;
     for (const Board::Slot& slot : board.slots()) {
@@ -160,7 +162,7 @@ class Reducer::Buffer final : public GradientBuffer {
     const Norms norms = blend_members(operation, result.weight, targets);
     result.scatter += result.weight * (norms.terms - norms.result);
     // Squares overflow in single precision long before the elements do.
-    result.mean_sqr = std::isfinite(norms.result) ? norms.result : exact_norm(values());
+    result.mean_sqr = std::isfinite(norms.result) ? norms.result : exact_norm(values(), factors_);
     return result;
   }
 
@@ -203,7 +205,7 @@ class Reducer::Buffer final : public GradientBuffer {
     }
     // The gain scales the update, so the norm must not depend on a node's slices or processor.
     const double weight = trailer.weight;
-    const double mean_sqr = weight > 0 ? exact_norm(values()) / (weight * weight) : 0;
+    const double mean_sqr = weight > 0 ? exact_norm(values(), factors_) / (weight * weight) : 0;
     return {.weight = weight,
             .mean_sqr = mean_sqr,
             .scatter = trailer.weighted_sqr - weight * mean_sqr,
@@ -229,6 +231,7 @@ class Reducer::Buffer final : public GradientBuffer {
   std::size_t begin_ = 0;  // this rank's slice
   std::size_t end_ = 0;
   Mapping accumulator_;  // the weighted mean of the micro-batches set aside
+  const float* factors_ = nullptr;
   Share share_;
   std::vector<Term> terms_;
 };

@@ -102,6 +102,7 @@ void Driver::note_data_ready() {
     const auto gradients = handle.lock();
     if (gradients && gradients->options.zero_on_advance) gradients->buffer->zero();
   }
+  core_.for_each_companion([this](StepCompanion& each) { each.begin_micro_batch(*this); });
 }
 
 void Driver::set_weight(double weight) {
@@ -131,6 +132,7 @@ bool Driver::reduce(std::span<Gradients* const> gradients) {
     throw UsageError("step.reduce was called twice for one micro-batch");
   check_gradients(gradients);
   stage_ = Stage::kReduced;
+  core_.for_each_companion([this](StepCompanion& each) { each.end_micro_batch(*this); });
   if (!is_last()) {
     for (Gradients* each : gradients) core_of(*each).buffer->accumulate(weight_);
     if (core_.plane.failed()) core_.plane.raise();
@@ -146,6 +148,9 @@ bool Driver::reduce(std::span<Gradients* const> gradients) {
     sum.mean_sqr += part.mean_sqr;
     sum.scatter += part.scatter;
   }
+  core_.for_each_companion([&](StepCompanion& each) {
+    if (!each.reduce(*this)) sum.mean_sqr = NAN;
+  });
   reduced_at_ = Clock::now();
   core_.telemetry.enter(Activity::kUpdate, reduced_at_);
   core_.profiler.add_sync_time(seconds_between(began, reduced_at_));
@@ -157,10 +162,14 @@ bool Driver::reduce(std::span<Gradients* const> gradients) {
 bool Driver::conclude(const Reduction& reduction) {
   reduction_ = reduction;
   core_.hurry = reduction.flagged;
-  if (reduction.weight == 0) return false;
+  if (reduction.weight == 0) {
+    core_.roll_back();
+    return false;
+  }
   if (std::isfinite(reduction.mean_sqr)) {
     observe_noise(noise_, reduction, layout_.split.batch_size,
                   gain() * static_cast<double>(planner_.noise_interval()));
+    core_.for_each_companion([](StepCompanion& each) { each.accept_step(); });
     return true;
   }
   const int in_a_row = core_.record.skipped_in_a_row + 1;
@@ -171,7 +180,7 @@ bool Driver::conclude(const Reduction& reduction) {
         in_a_row, step_number_));
   }
   core_.job_log.warn("step {}: the gradient is not finite, so the update is skipped", step_number_);
-  core_.states.roll_back();
+  core_.roll_back();
   return false;
 }
 
@@ -248,7 +257,7 @@ void Driver::abandon_step(bool by_exception) {
   if (!by_exception) core_.memory_guard.abandon_step();
   // After an exception in the update the state stays unfit to save.
   if (core_.phase == Phase::kComputing) {
-    core_.states.roll_back();
+    core_.roll_back();
     core_.phase = Phase::kBetweenSteps;
   }
   stage_ = Stage::kIdle;

@@ -53,6 +53,7 @@ class Driver {
   [[nodiscard]] const StepLayout::MicroBatch& micro_batch() const { return micro_batch_; }
   [[nodiscard]] bool is_last() const { return micro_number_ + 1 == layout_.split.micro_batches; }
   [[nodiscard]] std::uint64_t seed() const;
+  [[nodiscard]] double weight() const { return weight_; }
   [[nodiscard]] double gain() const;
   [[nodiscard]] double lr_factor() const;
   void set_weight(double weight);

@@ -1,5 +1,7 @@
 #include "job_core.hpp"
 
+#include <thread>
+
 #include "agreement.hpp"
 #include "driver.hpp"
 #include "limber/runtime/run.hpp"
@@ -40,7 +42,10 @@ JobCore::JobCore(Settings job_settings, const GroupOptions& launch, std::optiona
       profiler(record.profile, plane.num_nodes(), plane.size()),
       memory_guard(directory, plane.rank(), plane.roster().generation, log),
       launched_(launched) {
-  plane.on_failure([this](const GroupFailure& failure) { survive(failure); });
+  // A reduction on another thread hands the failure over, since only this one may save.
+  plane.on_failure([this, trainer = std::this_thread::get_id()](const GroupFailure& failure) {
+    if (std::this_thread::get_id() == trainer) survive(failure);
+  });
   if (!checkpointer.enabled()) job_log.warn("LIMBER_DIR is not set, so nothing will be saved");
   if (record.seed != settings.seed) {
     job_log.warn("seed is {}, but the job keeps the one it began with, {}", settings.seed,
@@ -163,13 +168,18 @@ void JobCore::survive(const GroupFailure& failure) {
     interrupt(exit_code_for(failure));
   }
   try {
-    if (phase == Phase::kComputing) states.roll_back();
+    if (phase == Phase::kComputing) roll_back();
     if (const auto step = checkpointer.rescue()) log.info("step {} is saved", *step);
   } catch (const std::exception& error) {
     log.error("cannot save step {}: {}", record.step, error.what());
     interrupt(exit_code::kFailed);
   }
   interrupt(exit_code_for(failure));
+}
+
+void JobCore::roll_back() {
+  states.roll_back();
+  for_each_companion([](StepCompanion& companion) { companion.roll_back(); });
 }
 
 void JobCore::fail_together(const std::string& message) {

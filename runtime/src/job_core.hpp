@@ -18,6 +18,7 @@
 #include "limber/runtime/settings.hpp"
 #include "memory_guard.hpp"
 #include "state_registry.hpp"
+#include "step_companion.hpp"
 #include "telemetry.hpp"
 
 namespace limber {
@@ -59,6 +60,16 @@ struct JobCore final : Ballot::Voter {
   [[nodiscard]] bool has_urgent_vote() const;
   void note_step_time(double seconds);
 
+  /// Undoes what a step that will not update has changed.
+  void roll_back();
+
+  template <class Action>
+  void for_each_companion(const Action& action) {
+    for (const auto& handle : companions) {
+      if (const auto companion = handle.lock()) action(*companion);
+    }
+  }
+
   /// For an error that every rank meets at once: all exit with 1, and nothing is saved.
   [[noreturn]] void fail_together(const std::string& message);
 
@@ -94,6 +105,7 @@ struct JobCore final : Ballot::Voter {
   EpochLoop epoch_loop{*this};
 
   std::vector<std::weak_ptr<GradientsCore>> gradients;
+  std::vector<std::weak_ptr<StepCompanion>> companions;
   std::map<std::int64_t, std::weak_ptr<Driver>> drivers;  ///< By id, from 1.
   Phase phase = Phase::kBetweenSteps;
   bool step_disturbed = false;  ///< Something ran inside the step that is not part of it.

@@ -45,6 +45,11 @@ class GradientBuffer {
   /// returns without waiting for it; the next reduce() only collects the result. So it overlaps
   /// with no thread, and one wait does for all buffers that were queued. The host's does nothing.
   virtual void queue_reduce(double /*weight*/, bool /*flag*/) {}
+
+  /// From now on each element's square counts by its factor in a Reduction's norms; the mean is
+  /// unchanged. The factors are finite, the same on every rank, and read until the buffer's end.
+  /// A device's buffer ignores them.
+  virtual void weigh_norms(std::span<const float> /*factors*/) {}
 };
 
 /// The data plane for host memory: in place within a node, and through Gloo between nodes.
