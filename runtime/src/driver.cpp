@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "device_timer.hpp"
 #include "job_core.hpp"
 #include "limber/base/internal/check.hpp"
 #include "loader_setup.hpp"
@@ -55,6 +56,7 @@ std::optional<std::int64_t> Driver::begin_step() {
       stage_ = Stage::kBegun;
       step_began_ = Clock::now();
       core_.telemetry.begin_step(step_began_);
+      mark_on_device(core_, StepPoint::kStart);
       return planner_.current().batch_size;
     }
   }
@@ -98,6 +100,7 @@ void Driver::note_data_ready() {
   const Clock::time_point now = Clock::now();
   core_.profiler.add_data_wait(seconds_between(micro_began_, now));
   core_.telemetry.enter(Activity::kCompute, now);
+  mark_on_device(core_, StepPoint::kDataReady);
   for (const auto& handle : core_.gradients) {
     const auto gradients = handle.lock();
     if (gradients && gradients->options.zero_on_advance) gradients->buffer->zero();
@@ -142,6 +145,8 @@ bool Driver::reduce(std::span<Gradients* const> gradients) {
   const Clock::time_point began = Clock::now();
   core_.telemetry.enter(Activity::kSync, began);
   const bool urgent = core_.has_urgent_vote();
+  mark_on_device(core_, StepPoint::kSyncBegan);
+  for (Gradients* each : gradients) core_of(*each).buffer->queue_reduce(weight_, urgent);
   Reduction sum = core_of(*gradients.front()).buffer->reduce(weight_, urgent);
   for (Gradients* each : gradients.subspan(1)) {
     const Reduction part = core_of(*each).buffer->reduce(weight_, false);
@@ -151,6 +156,7 @@ bool Driver::reduce(std::span<Gradients* const> gradients) {
   core_.for_each_companion([&](StepCompanion& each) {
     if (!each.reduce(*this)) sum.mean_sqr = NAN;
   });
+  mark_on_device(core_, StepPoint::kSyncEnded);
   reduced_at_ = Clock::now();
   core_.telemetry.enter(Activity::kUpdate, reduced_at_);
   core_.profiler.add_sync_time(seconds_between(began, reduced_at_));
@@ -198,9 +204,11 @@ bool Driver::advance() {
     return false;
   }
   const Clock::time_point now = Clock::now();
-  if (timed()) core_.profiler.commit(StepKind::kAccumulation, now);
+  const std::int64_t local_bsz = planner_.current().local_bsz(layout_.replicas);
+  if (timed()) commit_step_time(core_, StepKind::kAccumulation, local_bsz, now);
   core_.telemetry.enter(Activity::kData, now);
   start_timing(now);
+  mark_on_device(core_, StepPoint::kStart);
   ++micro_number_;
   begin_micro_batch();
   return true;
@@ -214,7 +222,8 @@ void Driver::commit() {
   const Clock::time_point now = Clock::now();
   if (timed() && updates_) {
     core_.profiler.add_update_time(seconds_between(reduced_at_, now));
-    core_.profiler.commit(StepKind::kOptimizer, now);
+    commit_step_time(core_, StepKind::kOptimizer, planner_.current().local_bsz(layout_.replicas),
+                     now);
   }
   JobRecord& record = core_.record;
   const std::int64_t samples = layout_.split.batch_size;

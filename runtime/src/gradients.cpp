@@ -1,6 +1,7 @@
 #include "limber/runtime/gradients.hpp"
 
 #include "agreement.hpp"
+#include "device_timer.hpp"
 #include "job_core.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/collective/internal/gpu.hpp"
@@ -11,6 +12,7 @@ namespace {
 GradientsCore allocate(JobCore& core, std::size_t size, const GradientOptions& options) {
   if (options.device == Device::kHost) return {core.reducer.allocate(size), options, size};
   Gpu& gpu = gpu_of(core);
+  if (!core.device_timer) core.device_timer = std::make_shared<DeviceTimer>(core);
   const bool bfloat16 = options.element == ElementType::kBfloat16;
   return {gpu.allocate({size, bfloat16, options.stream}), options, size, gpu.index()};
 }

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <array>
+#include <bitset>
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "limber/base/internal/time.hpp"
+#include "limber/collective/internal/gpu.hpp"
+#include "limber/metrics/step_profiler.hpp"
+
+namespace limber {
+
+struct JobCore;
+
+enum class StepPoint : std::uint8_t { kStart, kDataReady, kSyncBegan, kSyncEnded, kEnd };
+
+/// Times micro-batches on the GPU, since the host only queues their work and runs ahead of it. It
+/// places marks on the trainer's stream and reads them once they have been passed, without waiting.
+class DeviceTimer {
+ public:
+  explicit DeviceTimer(JobCore& core);
+
+  /// Does nothing while no Gradients are on the GPU. kStart forgets the earlier points.
+  void mark(StepPoint point);
+  /// Ends the micro-batch. False if it lacks a mark, and so has not been timed.
+  bool commit(StepKind kind, std::int64_t local_bsz);
+
+ private:
+  static constexpr std::size_t kPoints = static_cast<std::size_t>(StepPoint::kEnd) + 1;
+
+  struct Timing {
+    std::array<std::unique_ptr<StreamMark>, kPoints> marks;
+    std::bitset<kPoints> placed;
+    StepKind kind = StepKind::kAccumulation;
+    std::int64_t local_bsz = 0;
+  };
+
+  void read_passed();
+
+  JobCore& core_;
+  StepProfiler profiler_;
+  Timing current_;
+  std::deque<Timing> unread_;
+  std::vector<Timing> spare_;
+};
+
+/// Both are for any job: without a GPU the first does nothing, and the second uses the host's
+/// clock.
+void mark_on_device(JobCore& core, StepPoint point);
+void commit_step_time(JobCore& core, StepKind kind, std::int64_t local_bsz, Clock::time_point now);
+
+}  // namespace limber
