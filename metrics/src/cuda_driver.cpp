@@ -20,11 +20,11 @@ bool call_driver(const char* name, Args... args) {
 
 }  // namespace
 
-std::optional<DeviceMemory> measure_device_memory() {
+std::optional<DeviceUsage> measure_device_memory() {
   std::size_t free = 0;
   std::size_t total = 0;
   if (!call_driver("cuMemGetInfo_v2", &free, &total)) return std::nullopt;
-  return DeviceMemory{total - free, total};
+  return DeviceUsage{total - free, total};
 }
 
 void start_cuda_profiler() {

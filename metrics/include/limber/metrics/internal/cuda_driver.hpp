@@ -9,12 +9,12 @@
 namespace limber {
 
 /// For the whole device, other processes included.
-struct DeviceMemory {
+struct DeviceUsage {
   std::uint64_t used_bytes = 0;
   std::uint64_t total_bytes = 0;
 };
 
-std::optional<DeviceMemory> measure_device_memory();
+std::optional<DeviceUsage> measure_device_memory();
 
 /// What `nsys --capture-range=cudaProfilerApi` waits for.
 void start_cuda_profiler();

@@ -17,7 +17,7 @@ struct MemorySnapshot {
   bool out_of_memory = false;
   std::optional<std::uint64_t> resident;
   std::optional<std::uint64_t> peak_resident;
-  std::optional<DeviceMemory> device;
+  std::optional<DeviceUsage> device;
   std::map<std::string, std::uint64_t> buffers;                 ///< Limber's own.
   std::map<std::string, std::optional<std::uint64_t>> sources;  ///< The trainer's.
 };
