@@ -10,4 +10,4 @@ limber_add_library(collective PUBLIC limber::base
                            PkgConfig::limber_sodium)
 # Highway includes blend.cpp again, by name, for each instruction set.
 target_include_directories(limber_collective PRIVATE src)
-target_sources(limber_collective PRIVATE src/cuda/no_cuda.cpp)
+add_subdirectory(src/cuda)

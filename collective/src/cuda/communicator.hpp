@@ -1,0 +1,66 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <span>
+#include <thread>
+
+#include "context.hpp"
+#include "limber/collective/internal/control_plane.hpp"
+
+struct ncclComm;
+
+namespace limber::cuda {
+
+struct NcclApi;
+
+/// An array on the device that is summed over the ranks in place.
+struct Summand {
+  enum class Type : std::uint8_t { kBfloat16, kFloat, kDouble };
+
+  void* data = nullptr;
+  std::size_t count = 0;
+  Type type = Type::kFloat;
+};
+
+/// A non-blocking NCCL communicator that lives and dies with the group. A lost peer stalls NCCL's
+/// kernels for good, and with them any cudaFree or cudaDeviceSynchronize of the trainer's, so a
+/// thread aborts it as soon as the group has failed, wherever the trainer is.
+///
+/// False from a method means that the group has failed and the communicator is aborted. The caller
+/// raises the failure, since only it knows whether it is on the training thread.
+class Communicator {
+ public:
+  Communicator(ControlPlane& plane, const Context& context);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  ~Communicator();
+
+  /// Collective, on the training thread.
+  [[nodiscard]] bool connect();
+  /// Collective. Returns once the sums are in the stream, so that more work may follow them.
+  [[nodiscard]] bool queue_sums(std::span<const Summand> summands, CUstream stream);
+  /// Waits for all that is queued on `stream`.
+  [[nodiscard]] bool wait_for(CUstream stream);
+
+ private:
+  bool await(std::string_view tag, const std::function<bool()>& condition);
+  [[nodiscard]] int state();
+  void report(int result, std::string_view tag);
+  void abort();
+  void watch();
+
+  ControlPlane& plane_;
+  const Context& context_;
+  std::unique_ptr<const NcclApi> api_;
+  OperationId operation_;
+
+  std::mutex mutex_;  // an abort is only safe while no other thread is inside NCCL
+  ncclComm* handle_ = nullptr;
+  bool closing_ = false;
+  std::condition_variable closed_;
+  std::thread watchdog_;
+};
+
+}  // namespace limber::cuda
