@@ -23,3 +23,11 @@ endif()
 
 limber_add_program(fashion_mnist SOURCES fashion_mnist/main.cpp LINK fashion_mnist_parts)
 limber_add_program(stream SOURCES stream/main.cpp LINK limber::limber)
+
+if(TARGET limber_cuda_headers)
+  find_package(CUDAToolkit REQUIRED QUIET)
+  if(TARGET CUDA::cublas)
+    limber_add_program(cublas_regression SOURCES cublas/main.cpp
+                       LINK limber::limber CUDA::cublas CUDA::cudart)
+  endif()
+endif()

@@ -1,0 +1,33 @@
+if(NOT TARGET limber_cuda_headers)
+  add_test(NAME Gpu.Skipped COMMAND ${CMAKE_COMMAND} -E echo "skipped: built without CUDA")
+  set_tests_properties(Gpu.Skipped PROPERTIES SKIP_REGULAR_EXPRESSION skipped LABELS gpu)
+  return()
+endif()
+
+# Each has the name of the library that it stands in for, in a folder of its own.
+function(limber_add_stand_in name version)
+  add_library(stand_in_${name} SHARED stand_in/${name}.cpp)
+  set_target_properties(stand_in_${name} PROPERTIES OUTPUT_NAME ${name} SOVERSION ${version}
+                        LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/stand_in)
+  target_link_libraries(stand_in_${name} PRIVATE limber_cuda_headers ${ARGN})
+  target_compile_options(stand_in_${name} PRIVATE -O1)
+  limber_set_warnings(stand_in_${name})
+endfunction()
+limber_add_stand_in(cuda 1)
+limber_add_stand_in(nccl 2 stand_in_cuda)
+
+set(programs)
+foreach(program cublas_regression gpu_bench)
+  if(TARGET ${program})
+    list(APPEND programs ${program})
+  endif()
+endforeach()
+limber_add_tests(gpu SOURCES fixture.cpp LINK limber::limber limber::fit limber_cuda_headers
+                 NEEDS stand_in_cuda stand_in_nccl ${programs})
+target_include_directories(gpu_tests PRIVATE ${PROJECT_SOURCE_DIR}/runtime/src)
+
+find_package(CUDAToolkit REQUIRED QUIET)
+target_compile_definitions(gpu_tests PRIVATE
+  LIMBER_STAND_IN_CUDA="$<TARGET_FILE:stand_in_cuda>"
+  LIMBER_STAND_IN_NCCL="$<TARGET_FILE:stand_in_nccl>"
+  LIMBER_DRIVER_STUB="${CUDAToolkit_LIBRARY_DIR}/stubs/libcuda.so")

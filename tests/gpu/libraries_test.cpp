@@ -1,0 +1,77 @@
+// The real libraries and the programs, as far as they go without a GPU.
+
+#include <dlfcn.h>
+
+#include <sstream>
+
+#include "cuda/nccl_api.hpp"
+#include "fixture.hpp"
+
+namespace limber::test {
+namespace {
+
+TEST(Libraries, TheToolkitsDriverStubHasEveryCall) {
+  if (!std::filesystem::exists(LIMBER_DRIVER_STUB)) GTEST_SKIP() << "the toolkit has no stub";
+  Process process(
+      [] {
+        EXPECT_NE(dlopen(LIMBER_DRIVER_STUB, RTLD_NOW), nullptr);
+        return run([](Job& job) { select_gpu(job); });
+      },
+      {{"CUDA_VISIBLE_DEVICES", ""}});
+  EXPECT_EQ(process.wait(), exit_code::kBadUsage);
+  EXPECT_THAT(process.err(), HasSubstr("CUDA cannot start"));
+}
+
+TEST(Libraries, NcclHasEveryCall) {
+  constexpr int kAbsent = 3;
+  Process process(
+      [] {
+        if (dlopen("libnccl.so.2", RTLD_LAZY) == nullptr) return kAbsent;
+        EXPECT_THAT(cuda::NcclApi().ncclGetErrorString(ncclInProgress), HasSubstr("in progress"));
+        return 0;
+      },
+      {});
+  if (process.wait() == kAbsent) GTEST_SKIP() << "libnccl.so.2 is not on the loader's path";
+  EXPECT_EQ(process.wait(), 0) << process.out() << process.err();
+}
+
+class Example : public GpuTest {
+ protected:
+  Example() : GpuTest(Backend::kDevice) {}
+};
+
+TEST_F(Example, LearnsWithCublasOnDevice) {
+  if (!std::filesystem::exists(program("cublas_regression")))
+    GTEST_SKIP() << "the example is not built";
+  const Outcome outcome =
+      run_command({program("cublas_regression")}, {{"LIMBER_DIR", directory()}});
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  const std::string label = "largest error ";
+  ASSERT_THAT(outcome.out, HasSubstr(label));
+  EXPECT_LT(std::stod(outcome.out.substr(outcome.out.rfind(label) + label.size())), 1e-3);
+}
+
+TEST(Benchmark, RunsOnTheStandIn) {
+  if (!std::filesystem::exists(program("gpu_bench"))) GTEST_SKIP() << "benchmarks are not built";
+  const Scratch scratch;
+  const std::filesystem::path libraries = std::filesystem::path(LIMBER_STAND_IN_CUDA).parent_path();
+  Cluster cluster(2, scratch / "job", {program("gpu_bench"), "--tiny"},
+                  {{"LD_LIBRARY_PATH", libraries}, {"TMPDIR", scratch.path()}});
+  ASSERT_TRUE(cluster.all_exit_with(0));
+  EXPECT_THAT(cluster[0].out(), HasSubstr("{\"ratio\": "));
+}
+
+TEST(Docs, ShowTheCublasExamplesOwnCode) {
+  const std::string source = read_file(source_path("examples/cublas/main.cpp"));
+  const std::size_t begin = source.find('\n', source.find("// sample:")) + 1;
+  std::string sample;
+  std::istringstream lines(source.substr(begin, source.find("  // end of sample") - begin));
+  for (std::string line; std::getline(lines, line);) {
+    sample += (line.empty() ? line : line.substr(2)) + '\n';
+  }
+  ASSERT_THAT(sample, HasSubstr("step.reduce"));
+  EXPECT_THAT(read_file(source_path("docs/gpu.md")), HasSubstr(sample));
+}
+
+}  // namespace
+}  // namespace limber::test
