@@ -7,18 +7,22 @@
 #include <set>
 
 #include "limber/base/error.hpp"
+#include "table_numbers.hpp"
 
 namespace limber::tables {
 namespace {
 
 constexpr int kHeaderSearchRecords = 200;
 constexpr std::size_t kMostListed = 8;
-constexpr std::string_view kDigits = "0123456789";
 
 bool next_tidy(RecordReader& reader, Record& record) {
   if (!reader.next(record)) return false;
   std::ranges::for_each(record.cells, tidy);
   return true;
+}
+
+bool is_number(const std::string& cell) {
+  return parse_number(cell, '.').has_value();
 }
 
 std::string listed(const std::vector<std::string>& cells) {
@@ -64,6 +68,34 @@ Header find_header(const TextSource& source, Needs needs) {
   return best;
 }
 
+// Blanks cannot show an empty heading. So rows may start with a name that has no heading, as pandas
+// and R print them, and a header with a "#" that has no column, as NumPy writes it.
+void align_with_rows(const TextSource& source, Header& header) {
+  RecordReader reader(source.preview(), ' ');
+  const auto filled = [](const Record& record) {
+    return std::ssize(record.cells) - std::ranges::count(record.cells, "");
+  };
+  const auto is_number_or_none = [](const auto& cell) {
+    return is_missing(cell) || is_number(cell);
+  };
+  std::set<std::ptrdiff_t> surpluses;
+  std::set<std::string> starts;
+  bool distinct_starts = true;
+  bool all_numbers = true;
+  for (Record record; next_tidy(reader, record);) {
+    const bool numeric = std::ranges::count_if(record.cells, is_number) >= 3;
+    if (record.line <= header.record.line || !numeric) continue;
+    surpluses.insert(filled(record) - filled(header.record));
+    distinct_starts = starts.insert(record.cells.front()).second && distinct_starts;
+    all_numbers =
+        all_numbers && std::all_of(record.cells.begin() + 1, record.cells.end(), is_number_or_none);
+  }
+  if (surpluses.size() != 1) return;
+  std::vector<std::string>& headings = header.record.cells;
+  if (surpluses.contains(-1) && headings.front() == "#") headings.erase(headings.begin());
+  if (surpluses.contains(1) && distinct_starts && all_numbers) headings.emplace(headings.begin());
+}
+
 // 1,024 is whole only if the decimal mark is a point. 0 for a number that is whole either way.
 char mark_that_makes_whole(std::string_view number) {
   if (!is_ambiguous(number) || number.ends_with("000")) return 0;
@@ -99,16 +131,24 @@ char find_decimal_mark(const TextSource& source, const Header& header) {
 }  // namespace
 
 Layout::Layout(const Record& header, Needs needs) : width(header.cells.size()) {
+  std::array<bool, kNumColumns> tied{};
   for (std::size_t index = 0; index < width; ++index) {
     const std::string& cell = header.cells[index];
     const std::optional<Heading> heading = parse_heading(cell);
     if (!heading) {
       if (!is_missing(cell)) others.push_back(cell);
     } else if (needs == Needs::kTimings || heading->column <= kLocalBatch) {
-      if (has(heading->column)) repeated = heading->column;
-      places[heading->column] = Place{index, heading->unit};
-      ++known;
+      std::optional<Place>& place = places[heading->column];
+      if (!place) ++known;
+      if (place && heading->match >= place->match)
+        tied[heading->column] = heading->match == place->match;
+      const bool surer = !place || heading->match > place->match;
+      if (place) others.push_back(header.cells[surer ? place->index : index]);
+      if (surer) place = Place{index, heading->unit, heading->match};
     }
+  }
+  for (int column = 0; column < kNumColumns; ++column) {
+    if (tied[column]) repeated = static_cast<Column>(column);
   }
   if (needs == Needs::kTimings && !has_counters() && !has(kStepTime)) {
     missing = has(kOptimStepTime) ? kOptimCount : has(kOptimCount) ? kOptimStepTime : kStepTime;
@@ -123,11 +163,22 @@ Layout::Layout(const Record& header, Needs needs) : width(header.cells.size()) {
 
 TableReader::TableReader(std::istream& input, Needs needs) : needs_(needs) {
   TextSource source(input);
-  const Header header = find_header(source, needs);
+  Header header = find_header(source, needs);
+  if (header.separator == ' ') align_with_rows(source, header);
   adopt_header(header.record);
   decimal_mark_ = find_decimal_mark(source, header);
   records_.emplace(std::move(source), header.separator);
-  while (record_.line < header_line_ && records_->next(record_)) {
+  read_titles();
+}
+
+// Reads up to the end of the header.
+void TableReader::read_titles() {
+  const auto& step_time = layout_.places[kStepTime];
+  while (next_tidy(*records_, record_) && record_.line < header_line_) {
+    const auto unit = unit_in_title(fmt::format("{}", fmt::join(record_.cells, " ")));
+    if (!unit || !step_time || step_time->unit) continue;
+    title_unit_ = unit;
+    title_line_ = record_.line;
   }
 }
 
@@ -232,9 +283,6 @@ bool TableReader::is_caption() const {
   // A data row with the wrong separator is one cell too, but it is mostly digits.
   const auto digits = std::ranges::count_if(letters, [](char c) { return c >= '0' && c <= '9'; });
   const bool wordy = letters.front() > '9' || 2 * digits < std::ssize(letters);
-  const auto is_number = [](const std::string& cell) {
-    return parse_number(cell, '.').has_value();
-  };
   return wordy && (std::all_of(label + 1, record_.cells.end(), is_missing) ||
                    std::ranges::none_of(record_.cells, is_number));
 }
@@ -271,7 +319,7 @@ double TableReader::seconds(Column column) const {
   if (decimal_mark_ == 0 && is_ambiguous(number)) {
     refuse(column, "have one more decimal, or no mark: it could be a fraction or thousands");
   }
-  const auto [exponent, multiple] = unit.value_or(Unit{});
+  const auto [exponent, multiple] = unit.value_or(title_unit_.value_or(Unit{}));
   const auto value = parse_number(number, decimal_mark_ == 0 ? '.' : decimal_mark_, exponent);
   if (!value) refuse(column, "be a number");
   if (*value < 0) refuse(column, "not be negative");
@@ -288,6 +336,9 @@ void TableReader::refuse(Column column, std::string_view rule) const {
 std::vector<std::string> TableReader::notes() const {
   std::vector<std::string> notes;
   if (!layout_.others.empty()) notes.push_back("ignored the columns " + listed(layout_.others));
+  if (title_unit_) {
+    notes.push_back(fmt::format("took the unit of time from the title on line {}", title_line_));
+  }
   if (captions_ > 0) {
     notes.push_back(fmt::format("ignored {} of comments, captions or totals, from line {}",
                                 captions_ == 1 ? "1 line" : fmt::format("{} lines", captions_),

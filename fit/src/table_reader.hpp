@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "table_cells.hpp"
+#include "table_headings.hpp"
 #include "table_records.hpp"
 
 namespace limber::tables {
@@ -19,6 +20,7 @@ struct Layout {
   struct Place {
     std::size_t index = 0;
     std::optional<Unit> unit;
+    Match match = Match::kSynonym;
   };
 
   Layout() = default;
@@ -31,7 +33,7 @@ struct Layout {
   std::size_t width = 0;
   int known = 0;
   std::optional<Column> missing;
-  std::optional<Column> repeated;
+  std::optional<Column> repeated;   ///< Named by two headings, neither more surely.
   std::vector<std::string> others;  ///< The headings that name no known column.
 };
 
@@ -44,6 +46,7 @@ class TableReader {
   bool next();
 
   [[nodiscard]] const Layout& layout() const { return layout_; }
+  [[nodiscard]] std::int64_t line() const { return record_.line; }
   [[nodiscard]] std::string_view text(Column column) const;
   [[nodiscard]] bool has_value(Column column) const { return !is_missing(text(column)); }
   [[nodiscard]] std::int64_t whole(Column column, std::int64_t least, std::int64_t most) const;
@@ -57,6 +60,7 @@ class TableReader {
 
  private:
   void adopt_header(const Record& header);
+  void read_titles();
   bool is_data_row();
   bool take_units_row();
   [[nodiscard]] bool is_comment() const;
@@ -68,7 +72,9 @@ class TableReader {
   std::optional<RecordReader> records_;
   Record record_;
   std::int64_t header_line_ = 0;
-  char decimal_mark_ = 0;  // 0 while nothing settles it
+  char decimal_mark_ = 0;           // 0 while nothing settles it
+  std::optional<Unit> title_unit_;  // for times that have no unit of their own
+  std::int64_t title_line_ = 0;
   std::int64_t data_rows_ = 0;
   std::int64_t captions_ = 0;
   std::int64_t first_caption_line_ = 0;

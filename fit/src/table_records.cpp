@@ -21,10 +21,12 @@ void check_size(std::int64_t bytes) {
 }
 
 void refuse_other_formats(std::string_view bytes) {
-  for (const auto& [magic, kind] : {std::pair{"PK\3\4"sv, "a workbook or zip archive"},
-                                    std::pair{"\xd0\xcf\x11\xe0"sv, "a workbook"},
-                                    std::pair{"\x1f\x8b"sv, "compressed with gzip"},
-                                    std::pair{"PAR1\x15"sv, "a Parquet file"}}) {
+  for (const auto& [magic, kind] :
+       {std::pair{"PK\3\4"sv, "a workbook or zip archive"},
+        std::pair{"\xd0\xcf\x11\xe0"sv, "a workbook"},
+        std::pair{"\x1f\x8b"sv, "compressed with gzip"}, std::pair{"{"sv, "JSON"},
+        std::pair{"[{"sv, "JSON"}, std::pair{"[\n"sv, "JSON"},
+        std::pair{"PAR1\x15"sv, "a Parquet file"}}) {
     if (bytes.starts_with(magic)) {
       throw UsageError(fmt::format("this is {}, but must be a plain CSV or TSV file", kind));
     }

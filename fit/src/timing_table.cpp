@@ -2,9 +2,13 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <cmath>
 #include <limits>
+#include <map>
 
 #include "limber/base/error.hpp"
+#include "table_numbers.hpp"
 #include "table_reader.hpp"
 
 namespace limber {
@@ -82,11 +86,7 @@ void check_keys(std::size_t count) {
       fmt::format("there are more than the limit of {} configurations", kMaxTableKeys));
 }
 
-}  // namespace
-
-void merge_row(ProfileTable& profile, const ProfileKey& key, ProfileRow row) {
-  ProfileRow& sum = profile[key];
-  check_keys(profile.size());
+void add_row(ProfileRow& sum, const ProfileKey& key, ProfileRow row) {
   for (const auto count : {&ProfileRow::accum_count, &ProfileRow::optim_count}) {
     if (row.*count > std::numeric_limits<std::int64_t>::max() - sum.*count) {
       throw UsageError(fmt::format("too many steps to count at local_bsz {}", key.local_bsz));
@@ -103,14 +103,122 @@ void merge_row(ProfileTable& profile, const ProfileKey& key, ProfileRow row) {
   sum += row;
 }
 
+// Lines that repeat a configuration, as in a log of every step, become one row. A rare line that is
+// far from the rest, such as a first step that compiles kernels, would move that row's mean.
+class RepeatedLines {
+ public:
+  explicit RepeatedLines(ProfileTable& profile) : profile_(profile) {}
+
+  void add(const ProfileKey& key, const ProfileRow& row, std::int64_t line) {
+    const int half_octave = static_cast<int>(std::floor(2 * std::log2(mean_of(row))));
+    Band& band = bands_.try_emplace({key, half_octave}, Band{.first_line = line}).first->second;
+    add_row(band.sum, key, row);
+    ++band.lines;
+    if (bands_.size() >= kMostBands) flush();
+  }
+
+  void flush() {
+    std::vector<Band> of_key;
+    for (auto entry = bands_.begin(); entry != bands_.end();) {
+      const ProfileKey key = entry->first.first;
+      of_key.clear();
+      for (; entry != bands_.end() && entry->first.first == key; ++entry) {
+        of_key.push_back(entry->second);
+      }
+      merge_without_strays(key, of_key);
+    }
+    bands_.clear();
+  }
+
+  void describe(std::vector<std::string>& notes) const {
+    if (strays_ == 0) return;
+    notes.push_back(
+        fmt::format("ignored {} line{} whose step time is far from the others of its "
+                    "configuration, from line {}",
+                    strays_, strays_ == 1 ? "" : "s", first_stray_line_));
+  }
+
+ private:
+  // The lines of one configuration whose times are alike. Only sums are kept, to bound memory.
+  struct Band {
+    ProfileRow sum;
+    std::int64_t lines = 0;
+    std::int64_t first_line = 0;
+  };
+
+  static constexpr std::size_t kMostBands = std::size_t{1} << 17;
+  static constexpr double kStrayFactor = 2;
+  static constexpr std::int64_t kLinesPerStray =
+      20;  // slow steps that are commoner are a real cost
+
+  static double mean_of(const ProfileRow& row) {
+    return row.optim_step_time / static_cast<double>(row.optim_count);
+  }
+
+  // By steps, of bands in ascending order.
+  static double median_of(const std::vector<Band>& bands) {
+    double above = 0;
+    for (const Band& band : bands) above += static_cast<double>(band.sum.optim_count);
+    const double half = above / 2;
+    for (const Band& band : bands) {
+      above -= static_cast<double>(band.sum.optim_count);
+      if (above <= half) return mean_of(band.sum);
+    }
+    return mean_of(bands.back().sum);
+  }
+
+  void merge_without_strays(const ProfileKey& key, const std::vector<Band>& bands) {
+    const double usual = median_of(bands);
+    const auto is_stray = [&](const Band& band) {
+      return std::max(mean_of(band.sum) / usual, usual / mean_of(band.sum)) > kStrayFactor;
+    };
+    std::int64_t lines = 0;
+    std::int64_t strays = 0;
+    for (const Band& band : bands) {
+      lines += band.lines;
+      if (is_stray(band)) strays += band.lines;
+    }
+    const bool rare = lines >= 3 && strays <= std::max<std::int64_t>(1, lines / kLinesPerStray);
+    for (const Band& band : bands) {
+      if (rare && is_stray(band)) {
+        strays_ += band.lines;
+        first_stray_line_ = std::min(first_stray_line_, band.first_line);
+      } else {
+        merge_row(profile_, key, band.sum);
+      }
+    }
+  }
+
+  ProfileTable& profile_;
+  std::map<std::pair<ProfileKey, int>, Band> bands_;
+  std::int64_t strays_ = 0;
+  std::int64_t first_stray_line_ = std::numeric_limits<std::int64_t>::max();
+};
+
+}  // namespace
+
+void merge_row(ProfileTable& profile, const ProfileKey& key, const ProfileRow& row) {
+  add_row(profile[key], key, row);
+  check_keys(profile.size());
+}
+
 std::vector<std::string> read_timing_table(std::istream& input, ProfileTable& profile) {
   TableReader table(input, Needs::kTimings);
+  RepeatedLines repeated(profile);
   while (table.next()) {
     const ProfileKey key = read_key(table);
-    merge_row(profile, key,
-              table.layout().has_counters() ? read_counters(table) : read_means(table));
+    if (table.layout().has_counters()) {
+      merge_row(profile, key, read_counters(table));
+    } else if (const ProfileRow row = read_means(table); row.optim_count == 0) {
+      merge_row(profile, key, row);
+    } else {
+      repeated.add(key, row, table.line());
+    }
   }
-  return table.notes();
+  repeated.flush();
+  std::vector<std::string> notes = table.notes();
+  repeated.describe(notes);
+  return notes;
 }
 
 std::vector<ProfileKey> read_key_table(std::istream& input, std::vector<std::string>& notes) {

@@ -13,8 +13,10 @@ namespace limber {
 namespace {
 
 using namespace std::string_literals;
+using ::testing::ContainsRegex;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
+using ::testing::IsEmpty;
 using ::testing::ThrowsMessage;
 
 const std::string kHeader = "num_nodes,num_replicas,local_bsz,step_time,sync_time\n";
@@ -73,6 +75,17 @@ TEST(TimingTable, ReadsTheSameRowsInEveryForm) {
           "      2  8  1024  1.457  0.035  \n",
       kHeader + "1,1,32,0.0248,0\nsync_ms,step_ms,local_bsz,placement\n35,1457,1024,44\n",
       "# of nodes,n_gpus,\"micro\nbatch\",mean step time in seconds,sync_time\n" + kRows,
+      "node,gpus,num_workers,syncs,step_ms," + kHeader + "a,T4,4,9,25,1,1,32,0.0248,0\n" +
+          "b,T4,4,9,1457,2,8,1024,1.457,0.035\n",
+      "nodes,replicas,local_bsz,step_time_mean,sync_time_avg,step_time_std,gpus,workers\n" + kRows,
+      "nnodes,world_size,per_device_train_batch_size,s/it,allreduce time (sec/step)\n" + kRows,
+      "nodes,replicas,local_bsz,Step (s),Sync (s)\n" + kRows,
+      "All times in ms\n" + kHeader + "1,1,32,24.8,0\n2,8,1024,1.457 s,35\n",
+      "Run in US East (5 ms apart), done in minutes\n" + kHeader + kRows,
+      "Sampled in ms\nnodes,replicas,local_bsz,step_s,sync_time\n" + kRows,
+      "# nodes replicas local_bsz step_time sync_time\n1 1 32 0.0248 0\n2 8 1024 1.457 0.035\n",
+      "# nodes replicas local_bsz step_time sync_time\n1 1 1 32 .0248 0\n2 2 8 1024 1.457 .035\n",
+      "  nodes replicas local_bsz step_time sync_time\n0 1 1 32 .0248 0\n1 2 8 1024 1.457 .035\n",
   };
   for (const std::string& form : forms) {
     ProfileTable table;
@@ -97,6 +110,8 @@ TEST(TimingTable, SaysWhatItIgnored) {
   read("nodes,replicas,local_bsz,step_time,sync_time (%),\x1b[2J\n1,2,8,1,40\n# slow\n", &notes);
   EXPECT_THAT(notes, ElementsAre(R"x(ignored the columns "sync_time (%)", "\x1b[2J")x",
                                  HasSubstr("1 line of comments, captions or totals, from line 3")));
+  read("Timings [ms]\nnodes,gpus,replicas,local_bsz,step_time\n1,T4,2,8,1\n", &notes);
+  EXPECT_THAT(notes, ElementsAre("ignored the columns \"gpus\"", HasSubstr("title on line 1")));
 }
 
 TEST(TimingTable, ReadsRawCounters) {
@@ -117,6 +132,32 @@ TEST(TimingTable, AddsUpRepeatedRowsWithoutDilutingTheSyncTime) {
   EXPECT_EQ(row.optim_sync_time, 40);
 }
 
+TEST(TimingTable, SetsAsideRareStraysAmongRepeatedLines) {
+  std::vector<std::string> notes;
+  const auto mean_of = [&](int lines, int slow_lines) {
+    std::string text = kHeader;
+    for (int line = 0; line < lines; ++line) text += line < slow_lines ? "1,1,8,11\n" : "1,1,8,1\n";
+    const ProfileRow row = read(text, &notes).at({1, 1, 8});
+    return row.optim_step_time / static_cast<double>(row.optim_count);
+  };
+  EXPECT_EQ(mean_of(3, 1), 1);
+  EXPECT_EQ(mean_of(100, 5), 1);
+  EXPECT_THAT(notes, ElementsAre(ContainsRegex("ignored 5 lines .* from line 2")));
+  EXPECT_EQ(mean_of(100, 10), 2);
+  EXPECT_EQ(mean_of(2, 1), 6);
+  EXPECT_THAT(notes, IsEmpty());
+  EXPECT_EQ(read(kHeader + "1,1,8,0.01\n1,1,8,1\n1,1,8,1.5\n").at({1, 1, 8}).optim_step_time, 2.5);
+}
+
+TEST(TimingTable, KeepsEveryLineOfManyConfigurations) {
+  std::string text = kHeader;
+  for (int batch = 1; batch <= 140'000; ++batch) text += "1,1," + std::to_string(batch) + ",1\n";
+  const ProfileTable table = read(text + "1,1,1,1\n");
+  EXPECT_EQ(table.size(), 140'000);
+  EXPECT_EQ(table.at({1, 1, 1}).optim_count, 2);
+  EXPECT_EQ(table.at({1, 1, 2}).optim_count, 1);
+}
+
 TEST(TimingTable, RefusalsNameTheLineTheColumnAndTheCause) {
   const std::string top = kHeader + "1,1,8,0.5,0\r\n\n";
   expect_refused("", "there is no text");
@@ -126,7 +167,7 @@ TEST(TimingTable, RefusalsNameTheLineTheColumnAndTheCause) {
                  "line 1: the column local_bsz is missing");
   expect_refused("nodes,replicas,local_bsz,step_time (h)\n", "column step_time is missing");
   expect_refused("placement,local_bsz,optim_step_time\n", "column optim_count is missing");
-  expect_refused("nodes,gpus,replicas,local_bsz,step_time\n", "two columns name num_replicas");
+  expect_refused("nodes,gpus,workers,local_bsz,step_time\n", "two columns name num_replicas");
   expect_refused(top + "3,2,8,1,0", "line 4: num_nodes is \"3\", but must be at most num_replicas");
   expect_refused(top + "1,1,12B,1,0", "line 4: local_bsz is \"12B\", but must be a whole number");
   expect_refused(top + "1,1,1.5,1,0", "must be a whole number");
@@ -149,6 +190,8 @@ TEST(TimingTable, RefusalsNameTheLineTheColumnAndTheCause) {
   expect_refused("placement\tlocal_bsz\tstep_ms\n1\t8\t1,250\n", "a fraction or thousands");
   expect_refused("placement\tlocal_bsz\tstep_ms\n1\t8,000\t1\n", "without a thousands mark");
   expect_refused("PK\3\4", "a workbook");
+  expect_refused(R"({"profile": []})", "this is JSON");
+  expect_refused("nodes replicas local_bsz step_time\n1 1 8 2 fast\n", "line 2 has 5 cells");
 }
 
 TEST(TimingTable, RefusesWhatIsPastItsLimits) {

@@ -23,6 +23,6 @@ std::vector<std::string> read_timing_table(std::istream& input, ProfileTable& pr
 std::vector<ProfileKey> read_key_table(std::istream& input, std::vector<std::string>& notes);
 
 /// Adds `row` to the profile. A sync or update time that only one side measured keeps its mean.
-void merge_row(ProfileTable& profile, const ProfileKey& key, ProfileRow row);
+void merge_row(ProfileTable& profile, const ProfileKey& key, const ProfileRow& row);
 
 }  // namespace limber
