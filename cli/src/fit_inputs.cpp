@@ -66,6 +66,9 @@ ThroughputModel load_model(const std::string& path) {
   return read_file(path, [](std::istream& file) {
     std::string json(kMaxModelBytes + 1, '\0');
     json.resize(file.read(json.data(), std::ssize(json)).gcount());
+    if (json.find('{') == std::string::npos) {
+      throw UsageError("this is not a model; limber fit --output makes one from a table");
+    }
     if (json.size() > kMaxModelBytes) throw UsageError("a model file must be at most 1 MiB");
     return decode_model(json);
   });
@@ -73,6 +76,13 @@ ThroughputModel load_model(const std::string& path) {
 
 void print_notes(const std::vector<std::string>& notes) {
   for (const std::string& note : notes) fmt::print(stderr, "limber: note: {}\n", note);
+}
+
+void print_gaps(const std::vector<DataGap>& gaps) {
+  if (!gaps.empty()) fmt::print("\nWhat the data cannot tell, so that the model assumes it\n");
+  for (const DataGap& gap : gaps) {
+    fmt::print("  - {}\n    To settle it, {}.\n", gap.unknown, gap.measurement);
+  }
 }
 
 }  // namespace limber::cli

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "limber/fit/model.hpp"
+#include "limber/fit/fit.hpp"
 #include "limber/metrics/profile.hpp"
 
 namespace limber::cli {
@@ -19,5 +19,8 @@ ThroughputModel load_model(const std::string& path);
 
 /// Prints notes on standard error, where they stay out of a program's input.
 void print_notes(const std::vector<std::string>& notes);
+
+/// Prints what the inputs cannot tell, if anything, after a blank line.
+void print_gaps(const std::vector<DataGap>& gaps);
 
 }  // namespace limber::cli

@@ -41,6 +41,7 @@ struct Source {
   ThroughputModel model;
   std::optional<LoaderRecord> loader;
   std::vector<std::string> notes;
+  std::vector<DataGap> gaps;
 };
 
 struct Report {
@@ -72,7 +73,8 @@ Source load_source(const PlanArguments& arguments) {
   }
   const JobRecord record = read_job_record(arguments.input);
   FitResult fit = fit_model(record.profile);
-  return {fit.model, choose_loader(record, arguments.loader), std::move(fit.notes)};
+  return {fit.model, choose_loader(record, arguments.loader), std::move(fit.notes),
+          std::move(fit.gaps)};
 }
 
 BatchLimits limits_of(const PlanArguments& arguments, const std::optional<LoaderRecord>& loader) {
@@ -158,13 +160,21 @@ bool is_extrapolated(const AllocationPlan& row, const MeasuredRange& range) {
           row.plan.local_bsz < range.min_local_bsz || row.plan.local_bsz > range.max_local_bsz);
 }
 
+// Goodput at the ends of its optimizer step's interval, as if the whole step were as uncertain.
+std::pair<double, double> goodput_range(const AllocationPlan& row, const ThroughputModel& model) {
+  const double per_step =
+      row.plan.goodput * model.optim_step_time(row.allocation, row.plan.local_bsz);
+  const auto [shortest, longest] = model.optim_step_interval(row.allocation, row.plan.local_bsz);
+  return {per_step / longest, per_step / shortest};
+}
+
 // In samples. Infinite if the job has measured noise but no gradient.
 double noise_scale(const Report& report) {
   const auto [sqr, var] = *report.noise;
   return var == 0 ? 0 : var / sqr * static_cast<double>(report.limits.reference_batch_size);
 }
 
-void print_report(const Report& report, const MeasuredRange& range, double min_return) {
+void print_report(const Report& report, const ThroughputModel& model, double min_return) {
   if (report.noise) {
     fmt::print("Planning for goodput at a gradient noise scale of {:.5g} samples.\n",
                noise_scale(report));
@@ -180,15 +190,19 @@ void print_report(const Report& report, const MeasuredRange& range, double min_r
                                          : "unlimited");
   fmt::print(
       "nodes  replicas    batch  local batch  accum steps  samples/s  efficiency    goodput  "
-      "speed-up\n");
+      "speed-up  goodput's 90% range\n");
   bool any_extrapolated = false;
   for (const AllocationPlan& row : report.scaling.allocations) {
-    const bool extrapolated = is_extrapolated(row, range);
+    const bool extrapolated = is_extrapolated(row, model.measured());
+    const auto [low, high] = goodput_range(row, model);
     any_extrapolated = any_extrapolated || extrapolated;
-    fmt::print("{:>5}  {:>8}  {:>7}  {:>11}  {:>11}  {:>9.6g}  {:>10.3f}  {:>9.6g}  {:>8.2f}{}\n",
-               row.allocation.num_nodes, row.allocation.num_replicas, row.plan.batch_size,
-               row.plan.local_bsz, row.plan.accum_steps, row.plan.throughput, row.plan.efficiency,
-               row.plan.goodput, row.speedup, extrapolated ? " *" : "");
+    fmt::print(
+        "{:>5}  {:>8}  {:>7}  {:>11}  {:>11}  {:>9.6g}  {:>10.3f}  {:>9.6g}  {:>8.2f}  {:>+9.0f}% "
+        "to {:>+4.0f}%{}\n",
+        row.allocation.num_nodes, row.allocation.num_replicas, row.plan.batch_size,
+        row.plan.local_bsz, row.plan.accum_steps, row.plan.throughput, row.plan.efficiency,
+        row.plan.goodput, row.speedup, 100 * (low / row.plan.goodput - 1),
+        100 * (high / row.plan.goodput - 1), extrapolated ? " *" : "");
   }
   if (any_extrapolated) fmt::print("* The allocation or local batch is beyond those measured.\n");
 
@@ -217,6 +231,7 @@ json report_to_json(const Report& report, const Source& source) {
              report.scaling.allocations[report.scaling.last_paying].allocation.num_replicas},
             {"notes", source.notes}};
   for (const AllocationPlan& row : report.scaling.allocations) {
+    const auto [low, high] = goodput_range(row, source.model);
     root["allocations"].push_back(
         {{"num_nodes", row.allocation.num_nodes},
          {"num_replicas", row.allocation.num_replicas},
@@ -226,6 +241,8 @@ json report_to_json(const Report& report, const Source& source) {
          {"throughput", row.plan.throughput},
          {"efficiency", row.plan.efficiency},
          {"goodput", row.plan.goodput},
+         {"goodput_low", low},
+         {"goodput_high", high},
          {"speedup", row.speedup},
          {"extrapolated", is_extrapolated(row, source.model.measured())}});
   }
@@ -245,7 +262,8 @@ int plan(const PlanArguments& arguments) {
     fmt::print("{}\n", report_to_json(report, source).dump(2));
   } else {
     print_notes(source.notes);
-    print_report(report, range, arguments.min_return);
+    print_report(report, source.model, arguments.min_return);
+    print_gaps(source.gaps);
   }
   return exit_code::kFinished;
 }

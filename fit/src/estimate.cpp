@@ -204,14 +204,22 @@ Estimate estimate_afresh(const Form& form, const TimedRows& rows) {
     return std::ranges::find(form, term, &FreeTerm::term) - form.begin();
   };
   // Local minima hide a reduction behind compute, where its time no longer has a slope. So one
-  // start has no overlap, and one has much overlap with a reduction long enough to show.
+  // start has no overlap, and one has much overlap with a reduction long enough to show. The
+  // time per node has no slope either while it is tiny, so one more starts with a large one.
+  struct Start {
+    double overlap;
+    double longer = 0;
+    bool large_hops = false;
+  };
   Estimate best{.scatter = {kUsualScatter, kUsualScatter}};
   double least_cost = std::numeric_limits<double>::infinity();
-  for (const auto& [overlap, longer] : {std::pair{-3.5, 0.0}, std::pair{0.0, 1.0}}) {
+  for (const auto& [overlap, longer, large_hops] : {Start{-3.5}, Start{0, 1}, Start{-2, 0, true}}) {
+    if (large_hops && index_of(kHopTime) == std::ssize(form)) continue;
     std::vector<double> x = posterior.prior_mean();
     x[index_of(kOverlap)] = overlap;
     x[index_of(kInterTime)] += longer;
     x[index_of(kIntraTime)] += longer;
+    if (large_hops) x[index_of(kHopTime)] = -1;
     if (longer == 0) minimise(posterior.problem({kSearchScatter, kSearchScatter}, 0.1), x);
     const double cost = minimise(posterior.problem(best.scatter, 0.03), x);
     if (best.x.empty() || cost < least_cost) {

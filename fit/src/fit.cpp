@@ -53,7 +53,7 @@ ThroughputModel fit_rows(TimedRows rows, ModelKind kind) {
   const Estimate rough_pollux = estimate_afresh(form, few);
   Estimate estimate =
       few.size() < rows.size() ? refine(form, rows, {}, rough_pollux) : rough_pollux;
-  ThroughputModel::State state{.kind = kind, .pollux = to_pollux(estimate.terms)};
+  detail::ModelState state{.kind = kind, .pollux = to_pollux(estimate.terms)};
 
   if (kind == ModelKind::kDefault) {
     // The further terms stay neutral where the rows clearly do without them. Only they can use a
@@ -75,10 +75,10 @@ ThroughputModel fit_rows(TimedRows rows, ModelKind kind) {
   state.uncertainty = {row_deviation(estimate, state.corrections, rows), kDeviationPerDoubling,
                        estimate.log_covariance};
   if (kind == ModelKind::kDefault) correct_allocations(state.terms, rows, state.corrections);
-  return ThroughputModel(std::move(state));
+  return state.to_model();
 }
 
-RowError compare(const ThroughputModel& model, const TimedRow& row) {
+PredictedRow compare(const ThroughputModel& model, const TimedRow& row) {
   const Allocation allocation = row.shape.allocation;
   if (!row.optim) {
     return {row.key, row.accum.seconds(), model.accum_step_time(allocation, row.key.local_bsz)};
@@ -86,25 +86,25 @@ RowError compare(const ThroughputModel& model, const TimedRow& row) {
   return {row.key, row.optim.seconds(), model.optim_step_time(allocation, row.key.local_bsz)};
 }
 
-double relative_error(const RowError& row) {
+double relative_error(const PredictedRow& row) {
   return std::abs(row.predicted / row.measured - 1);
 }
 
 bool inside_interval(const ThroughputModel& model, const TimedRow& row) {
-  const RowError error = compare(model, row);
+  const PredictedRow times = compare(model, row);
   const auto [low, high] = model.optim_step_interval(row.shape.allocation, row.key.local_bsz);
   // An accumulation step is held to the optimizer step's relative width.
-  const double scaled = error.measured / error.predicted *
+  const double scaled = times.measured / times.predicted *
                         model.optim_step_time(row.shape.allocation, row.key.local_bsz);
   return low <= scaled && scaled <= high;
 }
 
 // Cross-validates. Given enough allocations it leaves out whole ones, since a row is easily
 // guessed from its neighbours and people ask about allocations that they have not tried.
-LeftOutError left_out_error(const TimedRows& rows, ModelKind kind) {
+LeftOutScore cross_validate(const TimedRows& rows, ModelKind kind) {
   std::map<Allocation, std::size_t> allocations;
   for (const TimedRow& row : rows) allocations.emplace(row.shape.allocation, allocations.size());
-  LeftOutError result{.whole_allocations = allocations.size() >= 2 * kFolds};
+  LeftOutScore result{.whole_allocations = allocations.size() >= 2 * kFolds};
 
   for (std::size_t fold = 0; fold < std::min(kFolds, rows.size()); ++fold) {
     TimedRows seen;
@@ -125,13 +125,13 @@ LeftOutError left_out_error(const TimedRows& rows, ModelKind kind) {
 }
 
 void add_errors(const TimedRows& rows, FitResult& result) {
-  std::vector<RowError> errors;
+  std::vector<PredictedRow> errors;
   errors.reserve(rows.size());
   for (const TimedRow& row : rows) {
     errors.push_back(compare(result.model, row));
     result.mean_error += relative_error(errors.back()) / static_cast<double>(rows.size());
   }
-  const auto miss = [](const RowError& row) {
+  const auto miss = [](const PredictedRow& row) {
     return std::max(row.predicted / row.measured, row.measured / row.predicted);
   };
   result.worst_rows.resize(std::min(kWorstRows, errors.size()));
@@ -156,7 +156,7 @@ FitResult fit_model(const ProfileTable& table, const FitOptions& options) {
                    .notes = std::move(notes)};
   add_errors(rows, result);
   if (options.report_left_out && rows.size() >= 3) {
-    result.left_out = left_out_error(rows, options.kind);
+    result.left_out = cross_validate(rows, options.kind);
   }
   return result;
 }

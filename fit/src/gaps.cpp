@@ -41,8 +41,12 @@ void add_network_gaps(const TimedRows& rows, std::vector<DataGap>& gaps) {
     return;
   }
   const int most_nodes = inter.rbegin()->num_nodes;
-  if (inter.begin()->num_nodes == most_nodes || most_nodes < 4) {
-    gaps.push_back({"how reducing across nodes grows: that takes two node counts, one of 4 or more",
+  // Two and three nodes have factors of their own, so they say little about growth.
+  const auto shows_growth = [&](Allocation a) {
+    return a.num_nodes >= 4 && a.num_nodes < most_nodes;
+  };
+  if (std::ranges::none_of(inter, shows_growth)) {
+    gaps.push_back({"how reducing across nodes grows: that takes two node counts of 4 or more",
                     fmt::format("time {} nodes", 2 * std::int64_t{most_nodes})});
   }
   const auto crowding = [](Allocation a) { return 1.0 * a.num_replicas / a.num_nodes; };

@@ -26,7 +26,7 @@ struct TinyFunction {
 double minimise(const LeastSquares& problem, std::vector<double>& x) {
   const TinyFunction function{problem, static_cast<int>(x.size())};
   ceres::TinySolver<TinyFunction> solver;
-  solver.options.max_num_iterations = problem.max_iterations;
+  solver.options.max_num_iterations = 30;
   solver.options.function_tolerance = problem.cost_tolerance;
   solver.options.initial_trust_region_radius = 100;
   Eigen::VectorXd solution = Eigen::Map<Eigen::VectorXd>(x.data(), function.num_parameters);

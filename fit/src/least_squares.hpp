@@ -11,8 +11,7 @@ using ResidualFunction = std::function<void(const double* x, double* residuals, 
 struct LeastSquares {
   int num_residuals = 0;
   ResidualFunction evaluate;
-  int max_iterations = 30;
-  double cost_tolerance = 1e-3;  ///< Stop once a step gains less.
+  double cost_tolerance = 0;  ///< Stop once a step gains less.
 };
 
 /// Moves `x` to a local minimum of the sum of squared residuals, and returns that sum.

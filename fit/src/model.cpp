@@ -106,12 +106,14 @@ void validate_terms(const Terms<double>& terms, ModelKind kind) {
 }  // namespace fitting
 
 ThroughputModel::ThroughputModel(const PolluxParameters& parameters)
-    : ThroughputModel(State{ModelKind::kPollux, parameters, fitting::from_pollux(parameters)}) {
+    : ThroughputModel(
+          detail::ModelState{ModelKind::kPollux, parameters, fitting::from_pollux(parameters)}
+              .to_model()) {
   fitting::validate_terms(state_->terms, ModelKind::kPollux);
 }
 
-ThroughputModel::ThroughputModel(State state)
-    : state_(std::make_shared<const State>(std::move(state))) {}
+ThroughputModel::ThroughputModel(std::shared_ptr<const detail::ModelState> state)
+    : state_(std::move(state)) {}
 
 double ThroughputModel::accum_step_time(Allocation allocation, std::int64_t local_bsz) const {
   return fitting::predict(state_->terms, state_->corrections, allocation, local_bsz).compute;
@@ -121,7 +123,8 @@ double ThroughputModel::optim_step_time(Allocation allocation, std::int64_t loca
   return fitting::predict(state_->terms, state_->corrections, allocation, local_bsz).optim;
 }
 
-Interval ThroughputModel::optim_step_interval(Allocation allocation, std::int64_t local_bsz) const {
+TimeInterval ThroughputModel::optim_step_interval(Allocation allocation,
+                                                  std::int64_t local_bsz) const {
   using namespace fitting;
   Terms<Dual> terms;
   for (int i = 0; i < kNumTerms; ++i) {

@@ -175,7 +175,7 @@ nlohmann::json parse(std::string_view text) {
 }  // namespace
 
 std::string encode_model(const ThroughputModel& model) {
-  const ThroughputModel::State& state = model.state();
+  const detail::ModelState& state = detail::ModelState::of(model);
   const MeasuredRange& range = state.measured;
   Json json{{"type", kType},
             {"format", kFormat},
@@ -204,7 +204,7 @@ ThroughputModel decode_model(std::string_view json) {
   const Field kind = root["kind"];
   kind.expect(kind.is("default") || kind.is("pollux"), R"(be "default" or "pollux")");
 
-  ThroughputModel::State state{.kind = ModelKind::kPollux};
+  detail::ModelState state{.kind = ModelKind::kPollux};
   state.terms = decode_terms(root["pollux"], ModelKind::kPollux);
   state.pollux = to_pollux(state.terms);
   if (kind.is("default")) {
@@ -214,7 +214,7 @@ ThroughputModel decode_model(std::string_view json) {
   }
   if (root.has("measured")) state.measured = decode_measured(root["measured"]);
   if (root.has("uncertainty")) state.uncertainty = decode_uncertainty(root["uncertainty"]);
-  return ThroughputModel(std::move(state));
+  return state.to_model();
 }
 
 }  // namespace limber

@@ -33,7 +33,13 @@ void validate_terms(const Terms<double>& terms, ModelKind kind);
 
 }  // namespace fitting
 
-struct ThroughputModel::State {
+/// All that a ThroughputModel holds.
+struct detail::ModelState {
+  static const ModelState& of(const ThroughputModel& model) { return *model.state_; }
+  [[nodiscard]] ThroughputModel to_model() const {
+    return ThroughputModel(std::make_shared<const ModelState>(*this));
+  }
+
   ModelKind kind = ModelKind::kDefault;
   PolluxParameters pollux;
   fitting::Terms<double> terms{};

@@ -78,10 +78,11 @@ Form make_form(ModelKind kind, const TimedRows& rows) {
       {kInterTime, scales.network - 0.7, 2},
       {kInterReplicaTime, -6, 1, kInterTime},
       {kTreeTime, -1.6, 0.3, kInterTime},
+      {kHopTime, -7, 2.5, kInterTime},  // nothing beside traffic, or most of a small ring's time
       {kIntraTime, kIntraToInter, 1.5, kInterTime},
       {kIntraReplicaTime, -1, 1, kIntraTime},
       {kRingShare, -0.3, 0.5},
-      {kLinkContention, -1.3, 0.8},
+      {kLinkContention, -1.3, 1.2},
       {kTwoNodeFactor, 0, 0.4},
       {kThreeNodeFactor, 0, 0.15},
       {kOverlap, -2, 1.2},

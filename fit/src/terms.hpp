@@ -10,7 +10,7 @@
 namespace limber::fitting {
 
 // The model's terms and its formula. Model files hold the terms by name, so neither a name nor
-// its place in the formula may change. Pollux's model is the case of nine terms left neutral.
+// its place in the formula may change. Pollux's model is the case of ten terms left neutral.
 enum Term {
   kFixedTime,
   kSampleTime,
@@ -23,6 +23,7 @@ enum Term {
   kInterTime,
   kInterReplicaTime,
   kTreeTime,
+  kHopTime,
   kRingShare,
   kLinkContention,
   kTwoNodeFactor,
@@ -56,6 +57,7 @@ inline constexpr Terms<TermInfo> kTermInfo{{
     {"inter_time", "alpha_n", "s", "reduction between two replicas across nodes"},
     {"inter_replica_time", "beta_n", "s/replica", "its growth per further replica"},
     {"tree_time", "", "s", "its growth per doubling of nodes"},
+    {"hop_time", "", "s/node", "its growth per further node"},
     {"ring_share", "", "", "growth of a replica's traffic in a large ring (1: it doubles)"},
     {"link_contention", "", "", "added share of traffic time per doubling of replicas on a node"},
     {"two_node_factor", "", "", "traffic time when two nodes share one path", 1, 1e-30},
@@ -115,7 +117,8 @@ T network_time(const Terms<T>& t, const Shape& shape) {
   T traffic = t[kInterTime] * ring * (1.0 + t[kLinkContention] * shape.crowding);
   if (nodes == 2) traffic *= t[kTwoNodeFactor];
   if (nodes == 3) traffic *= t[kThreeNodeFactor];
-  return traffic + t[kTreeTime] * shape.tree_depth + t[kInterReplicaTime] * further;
+  return traffic + t[kTreeTime] * shape.tree_depth + t[kHopTime] * (nodes - 2.0) +
+         t[kInterReplicaTime] * further;
 }
 
 /// T is double, or a dual number that carries derivatives.

@@ -116,8 +116,8 @@ TimedRows timed_rows(const ProfileTable& table, std::vector<std::string>& notes)
   }
   faults.describe(notes);
   if (rows.empty()) {
-    throw Error(fmt::format("cannot fit a model: no step was timed{}{}", notes.empty() ? "" : "; ",
-                            fmt::join(notes, "; ")));
+    throw UsageError(fmt::format("cannot fit a model: no step was timed{}{}",
+                                 notes.empty() ? "" : "; ", fmt::join(notes, "; ")));
   }
   return rows;
 }

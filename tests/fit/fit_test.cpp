@@ -130,6 +130,24 @@ TEST(Fit, FindsContentionAndSlowPairsOfNodes) {
   EXPECT_GT(fit_model(table, {.kind = ModelKind::kPollux}).mean_error, 0.05);
 }
 
+TEST(Fit, FollowsARingWhoseLatencyGrowsWithEveryNode) {
+  const auto row_at = [](int nodes, int replicas, std::int64_t batch) {
+    const double sync = replicas == 1 ? 0 : 2e-4 * (nodes - 1) + 2e-5 * replicas / nodes;
+    return optim_steps(2e-4 + 2e-6 * static_cast<double>(batch) + sync, sync, 1);
+  };
+  ProfileTable table;
+  for (const int nodes : {1, 2, 4, 6}) {
+    for (const int replicas : {nodes, 2 * nodes, 4 * nodes}) {
+      for (const std::int64_t batch : {16, 128, 1024}) {
+        table[{nodes, replicas, batch}] = row_at(nodes, replicas, batch);
+      }
+    }
+  }
+  const ThroughputModel model = fit_model(table).model;
+  EXPECT_NEAR(term(model, "hop_time"), 2e-4, 4e-5);
+  EXPECT_NEAR(model.optim_step_time({32, 32}, 64) / row_at(32, 32, 64).optim_step_time, 1, 0.15);
+}
+
 TEST(Fit, SeparatesTheUpdateFromCompute) {
   for (const bool accumulates : {true, false}) {
     ProfileTable table;
@@ -246,7 +264,7 @@ TEST(Fit, FollowsAnAllocationThatOversubscribesItsCores) {
       table[{1, replicas, batch}] = optim_steps(compute + sync, sync);
     }
   }
-  const RowError worst = fit_model(table).worst_rows.front();
+  const PredictedRow worst = fit_model(table).worst_rows.front();
   EXPECT_NEAR(worst.predicted / worst.measured, 1, 0.05);
 }
 
@@ -268,6 +286,18 @@ TEST(Fit, ThoroughDataHasNoGaps) {
   ProfileTable table = synthetic(ThroughputModel(kTruth), 0);
   table[{1, 1, 8}] += {.accum_count = 10, .accum_step_time = 0.24};
   EXPECT_THAT(fit_model(table).gaps, IsEmpty());
+}
+
+TEST(Fit, NamesWhatTooFewAllocationsLeaveOpen) {
+  ProfileTable table = synthetic(ThroughputModel(kTruth), 0);
+  table[{1, 1, 8}] += {.accum_count = 10, .accum_step_time = 0.24};
+  std::erase_if(table, [](const auto& entry) { return entry.first.num_replicas > 2; });
+  EXPECT_THAT(fit_model(table).gaps,
+              ElementsAre(Field(&DataGap::measurement, "time 4 replicas on 1 node"),
+                          Field(&DataGap::measurement, "time 4 nodes"),
+                          Field(&DataGap::measurement, "time 2 nodes with 2 replicas on each")));
+  table[{4, 8, 8}] = optim_steps(0.13, 0.1);
+  EXPECT_THAT(fit_model(table).gaps, Contains(Field(&DataGap::measurement, "time 8 nodes")));
 }
 
 TEST(Fit, TakesOneBatchSizeOrNoSyncTimes) {

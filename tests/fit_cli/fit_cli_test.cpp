@@ -146,6 +146,13 @@ TEST_F(FitCli, PlansAJobWithItsOwnLimitsAndNoise) {
   EXPECT_EQ(last["num_nodes"], 8);
   EXPECT_EQ(last["num_replicas"], 32);
   EXPECT_EQ(last["extrapolated"], true);
+  const json& measured = plan["allocations"][1];
+  EXPECT_EQ(measured["extrapolated"], false);
+  EXPECT_TRUE(last["goodput_low"] < last["goodput"] && last["goodput"] < last["goodput_high"]);
+  const auto width = [](const json& row) {
+    return row["goodput_high"].get<double>() / row["goodput_low"].get<double>();
+  };
+  EXPECT_GT(width(last), 1.1 * width(measured));
   EXPECT_EQ(plan["last_paying_replicas"], 4);
   EXPECT_THAT(limber({"plan", directory}).out, HasSubstr("More replicas stop paying after 4"));
 
@@ -163,6 +170,23 @@ TEST_F(FitCli, PlansForThroughputWithoutNoiseAndSaysSo) {
                     ContainsRegex("\n +1 +3 +96 +16 +1 "), HasSubstr("still pay at 3")));
 }
 
+TEST_F(FitCli, APlanNamesWhatItsJobNeverMeasured) {
+  const std::string alone =
+      job("alone", {.loaders = {{"a", kLoader}}, .profile = profile_of({{1, 1}})});
+  EXPECT_THAT(limber({"plan", alone}).out,
+              AllOf(ContainsRegex("\n +1 +2 [^\n]*% to +[+][0-9]+% [*]\n"),
+                    HasSubstr("To settle it, time optimizer steps with 2 replicas on 1 node")));
+}
+
+TEST_F(FitCli, PlansWholeNodesUpToTheMostAskedFor) {
+  const json plan = json_of({"plan", fitted_model(), "--batch-size", "4096", "--max-replicas", "30",
+                             "--replicas-per-node", "5", "--min-return", "1"});
+  std::vector<int> counts;
+  for (const json& row : plan["allocations"]) counts.push_back(row["num_replicas"]);
+  EXPECT_THAT(counts, ::testing::ElementsAre(1, 2, 3, 4, 5, 6, 7, 8, 10, 15, 20, 30));
+  EXPECT_EQ(plan["last_paying_replicas"], 1);
+}
+
 TEST_F(FitCli, BadUsageIsNamed) {
   const std::string model = fitted_model();
   const std::string bad = file("bad.csv", "placement,local_bsz,step_time\n1,8,1\n1,0,1\n");
@@ -172,7 +196,7 @@ TEST_F(FitCli, BadUsageIsNamed) {
   expect_refused({"fit", scratch_ / "absent.csv"}, "absent.csv: No such file");
   expect_refused({"fit", two, "--model", "best"}, "--model is \"best\"");
   expect_refused({"predict", model, bad}, "bad.csv: line 3");
-  expect_refused({"predict", bad, bad}, "bad.csv: the model is not valid JSON");
+  expect_refused({"predict", bad, bad}, "bad.csv: this is not a model");
   expect_refused({"predict", two, bad}, "two: this is a directory");
   expect_refused({"plan", model}, "--batch-size is required");
   expect_refused({"plan", model, "--batch-size", "8", "--max-batch-size", "4"},
@@ -181,7 +205,7 @@ TEST_F(FitCli, BadUsageIsNamed) {
   expect_refused({"plan", model, "--batch-size", "8", "--replicas", "0"}, "--replicas is 0");
   expect_refused({"plan", two}, R"(one of the job's loaders: "a", "b")");
   EXPECT_EQ(limber({"plan", two, "--loader", "b"}).status, 0);
-  EXPECT_THAT(limber({"fit", job("new", {})}).err, HasSubstr("no step was timed"));
+  expect_refused({"fit", job("new", {})}, "no step was timed");
 }
 
 TEST_F(FitCli, NeverOverwritesAnInputOrLosesAModelToABadFit) {
@@ -218,8 +242,13 @@ TEST_F(ReferenceData, EveryFormGivesTheFitOfTheCleanFileOrIsRefused) {
   for (const auto& entry : fs::directory_iterator(data_ / "profile-forms/same")) {
     EXPECT_EQ(limber({"fit", entry.path()}).out, clean.out) << entry;
   }
-  for (const auto& entry : fs::directory_iterator(data_ / "profile-forms/refused")) {
-    expect_refused({"fit", entry.path()}, "line ");
+  for (const auto& [name, cause] :
+       {std::pair{"header-only.csv", "no data rows under the header on line 1"},
+        {"missing-column.csv", "line 1: the column local_bsz is missing"},
+        {"more-nodes-than-replicas.csv", R"(line 6: num_nodes is "3", but must be at most)"},
+        {"negative-time.csv", R"(line 6: step_time is "-0.07", but must not be negative)"},
+        {"text-in-number.csv", R"(line 6: local_bsz is "12B", but must be a whole)"}}) {
+    expect_refused({"fit", data_ / "profile-forms/refused" / name}, cause);
   }
 }
 

@@ -16,14 +16,14 @@ struct FitOptions {
 };
 
 /// A row's mean optimizer step, or its mean accumulation step if it has only those, in seconds.
-struct RowError {
+struct PredictedRow {
   ProfileKey key;
   double measured = 0;
   double predicted = 0;
 };
 
 /// How well each row was predicted by a fit that had not seen it.
-struct LeftOutError {
+struct LeftOutScore {
   double mean_error = 0;           ///< The mean of |predicted / measured - 1|.
   double coverage = 0;             ///< The share of rows inside their 90% interval.
   bool whole_allocations = false;  ///< An allocation's rows were left out together.
@@ -39,8 +39,8 @@ struct FitResult {
   ThroughputModel model;
   std::int64_t rows_used = 0;
   double mean_error = 0;                 ///< The mean of |predicted / measured - 1| on those rows.
-  std::optional<LeftOutError> left_out;  ///< Unset unless asked for, and with under three rows.
-  std::vector<RowError> worst_rows;      ///< Up to five, the worst first.
+  std::optional<LeftOutScore> left_out;  ///< Unset unless asked for, and with under three rows.
+  std::vector<PredictedRow> worst_rows;  ///< Up to five, the worst first.
   std::vector<DataGap> gaps;
   std::vector<std::string> notes;  ///< What was set aside, and why.
 };
@@ -48,7 +48,7 @@ struct FitResult {
 /// Fits a model to timed steps. The same table always gives the same result.
 ///
 /// A sync or update time of 0 means that it was not measured. Rows that make no sense are set
-/// aside with a note; if none is left, throws an Error with the reason.
+/// aside with a note; if none is left, throws a UsageError with the reason.
 FitResult fit_model(const ProfileTable& table, const FitOptions& options = {});
 
 }  // namespace limber

@@ -8,6 +8,9 @@
 #include <vector>
 
 namespace limber {
+namespace detail {
+struct ModelState;
+}
 
 /// Where a job runs. There is at least one replica on every node.
 struct Allocation {
@@ -19,16 +22,17 @@ struct Allocation {
 
 /// The parameters of Pollux's model (Qiao et al., OSDI 2021), in seconds but for `gamma`.
 struct PolluxParameters {
-  double alpha_c = 0.01;   ///< Compute time of any micro-batch.
-  double beta_c = 0.0001;  ///< Compute time per sample.
-  double alpha_n = 0;      ///< Reduction time of two replicas on two nodes.
-  double beta_n = 0;       ///< Its growth per further replica.
-  double alpha_r = 0;      ///< Reduction time of two replicas on one node.
-  double beta_r = 0;       ///< Its growth per further replica.
-  double gamma = 1;        ///< Overlap of compute and reduction, from 1 (none) to 10.
+  double alpha_c = 0;  ///< Compute time of any micro-batch.
+  double beta_c = 0;   ///< Compute time per sample.
+  double alpha_n = 0;  ///< Reduction time of two replicas on two nodes.
+  double beta_n = 0;   ///< Its growth per further replica.
+  double alpha_r = 0;  ///< Reduction time of two replicas on one node.
+  double beta_r = 0;   ///< Its growth per further replica.
+  double gamma = 1;    ///< Overlap of compute and reduction, from 1 (none) to 10.
 };
 
-struct Interval {
+/// In seconds.
+struct TimeInterval {
   double low = 0;
   double high = 0;
 };
@@ -71,7 +75,8 @@ class ThroughputModel {
   [[nodiscard]] double optim_step_time(Allocation allocation, std::int64_t local_bsz) const;
 
   /// Where a measurement of optim_step_time falls nine times in ten.
-  [[nodiscard]] Interval optim_step_interval(Allocation allocation, std::int64_t local_bsz) const;
+  [[nodiscard]] TimeInterval optim_step_interval(Allocation allocation,
+                                                 std::int64_t local_bsz) const;
 
   /// Pollux's model of the same timings, for schedulers that read it.
   [[nodiscard]] const PolluxParameters& pollux() const;
@@ -80,13 +85,11 @@ class ThroughputModel {
   [[nodiscard]] std::vector<ModelTerm> terms() const;
   [[nodiscard]] const MeasuredRange& measured() const;
 
-  /// The hidden implementation, which only the library can make or read.
-  struct State;
-  explicit ThroughputModel(State state);
-  [[nodiscard]] const State& state() const { return *state_; }
-
  private:
-  std::shared_ptr<const State> state_;
+  friend detail::ModelState;
+  explicit ThroughputModel(std::shared_ptr<const detail::ModelState> state);
+
+  std::shared_ptr<const detail::ModelState> state_;
 };
 
 /// A model as versioned JSON, from which decode_model restores every prediction exactly.

@@ -1,10 +1,9 @@
-#include "fit_commands.hpp"
-
 #include <algorithm>
 #include <filesystem>
 #include <memory>
 #include <nlohmann/json.hpp>
 
+#include "fit_commands.hpp"
 #include "fit_inputs.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/base/internal/files.hpp"
@@ -20,11 +19,6 @@ struct FitArguments {
   std::optional<std::string> output;
   std::string model = "default";
   bool json = false;
-};
-
-struct PredictArguments {
-  std::string model;
-  std::string configs;
 };
 
 void print_terms(const ThroughputModel& model) {
@@ -62,10 +56,7 @@ void print_fit(const FitResult& fit) {
     print_terms(ThroughputModel(fit.model.pollux()));
   }
   print_errors(fit);
-  if (!fit.gaps.empty()) fmt::print("\nWhat the data cannot tell, so that the model assumes it\n");
-  for (const DataGap& gap : fit.gaps) {
-    fmt::print("  - {}\n    To settle it, {}.\n", gap.unknown, gap.measurement);
-  }
+  print_gaps(fit.gaps);
 }
 
 json fit_to_json(const FitResult& fit, const std::vector<std::string>& notes) {
@@ -88,7 +79,7 @@ json fit_to_json(const FitResult& fit, const std::vector<std::string>& notes) {
                         {"coverage", fit.left_out->coverage},
                         {"whole_allocations", fit.left_out->whole_allocations}};
   }
-  for (const RowError& row : fit.worst_rows) {
+  for (const PredictedRow& row : fit.worst_rows) {
     root["worst_rows"].push_back({{"num_nodes", row.key.num_nodes},
                                   {"num_replicas", row.key.num_replicas},
                                   {"local_bsz", row.key.local_bsz},
@@ -139,20 +130,6 @@ int fit(const FitArguments& arguments) {
   return exit_code::kFinished;
 }
 
-int predict(const PredictArguments& arguments) {
-  const ThroughputModel model = load_model(arguments.model);
-  std::vector<std::string> notes;
-  const std::vector<ProfileKey> keys = load_keys(arguments.configs, notes);
-  print_notes(notes);
-  fmt::print("num_nodes,num_replicas,local_bsz,step_time,low,high\n");
-  for (const auto& [nodes, replicas, local_bsz] : keys) {
-    const Interval interval = model.optim_step_interval({nodes, replicas}, local_bsz);
-    fmt::print("{},{},{},{:.6g},{:.6g},{:.6g}\n", nodes, replicas, local_bsz,
-               model.optim_step_time({nodes, replicas}, local_bsz), interval.low, interval.high);
-  }
-  return exit_code::kFinished;
-}
-
 }  // namespace
 
 Command fit_command() {
@@ -171,19 +148,6 @@ Command fit_command() {
                          "default, or pollux for the seven published parameters"},
                         {"--json", &arguments->json, "Print one JSON object"}},
           .run = [arguments] { return fit(*arguments); }};
-}
-
-Command predict_command() {
-  const auto arguments = std::make_shared<PredictArguments>();
-  return {.name = "predict",
-          .summary = "Print a model's step times in seconds, with 90% intervals, as CSV",
-          .example = "limber predict model.json configs.csv",
-          .arguments = {{"MODEL", &arguments->model, "A model file from limber fit", true},
-                        {"CONFIGS", &arguments->configs,
-                         "A table with the columns num_nodes, num_replicas and local_bsz (- for "
-                         "standard input)",
-                         true}},
-          .run = [arguments] { return predict(*arguments); }};
 }
 
 }  // namespace limber::cli
