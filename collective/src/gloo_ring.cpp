@@ -13,13 +13,16 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <csignal>
 #include <filesystem>
 #include <map>
 
-#include "limber/collective/internal/reducer.hpp"
+#include "stall_detector.hpp"
 
 namespace limber {
 namespace {
+
+constexpr const char* kSetUpTag = "the set-up of Gloo";
 
 // This process's connections, by their own end's address as Gloo prints it.
 std::map<std::string, int> open_connections() {
@@ -45,6 +48,23 @@ bool goes_unanswered(int socket) {
   return info.tcpi_retransmits > 0 || info.tcpi_probes > 0;
 }
 
+// Threads started meanwhile take no signals. One that is abandoned outlives limber::run, and a
+// write to a lost peer would then end the process by SIGPIPE.
+class SignalsBlocked {
+ public:
+  SignalsBlocked() {
+    sigset_t all;
+    sigfillset(&all);
+    ::pthread_sigmask(SIG_BLOCK, &all, &previous_);
+  }
+  SignalsBlocked(const SignalsBlocked&) = delete;
+  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
+  ~SignalsBlocked() { ::pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
+
+ private:
+  sigset_t previous_{};
+};
+
 }  // namespace
 
 // A full mesh whose addresses travel over the control plane rather than through a store.
@@ -53,6 +73,7 @@ class GlooRing::Context : public gloo::Context {
   Context(int index, int count, const std::string& address, Seconds timeout)
       : gloo::Context(index, count) {
     setTimeout(std::chrono::ceil<std::chrono::milliseconds>(timeout));
+    const SignalsBlocked for_the_devices_thread;
     device_ = gloo::transport::tcp::CreateDevice(address.c_str());
     transportContext_ = device_->createContext(index, count);
     transportContext_->setTimeout(getTimeout());
@@ -115,11 +136,11 @@ GlooRing::GlooRing(ControlPlane& plane, const std::vector<int>& members) : plane
     context_ = std::make_shared<Context>(index, count, roster.addresses.at(plane.rank()),
                                          2 * roster.timeouts.collective);
   }
-  const auto addresses = plane.allgather("the set-up of Gloo", context_ ? context_->listen() : "");
+  const auto addresses = plane.allgather(kSetUpTag, context_ ? context_->listen() : "");
   const OperationId operation = plane.enter(Lane::kGradients);
   if (!context_) return;
   worker_ = std::make_shared<Worker>();
-  run(operation, [context = context_, addresses, members] {
+  run(operation, kSetUpTag, [context = context_, addresses, members] {
     for (int peer = 0; peer < context->size; ++peer) {
       if (peer != context->rank) context->connect(peer, addresses.at(members[peer]));
     }
@@ -143,10 +164,12 @@ void GlooRing::close_worker() {
   abandoned_ ? thread_.detach() : thread_.join();
 }
 
-void GlooRing::sum(OperationId operation, std::span<float> values, const Mapping& owner) {
-  run(operation, [context = context_, values, owner] {
+void GlooRing::sum(OperationId operation, std::uint32_t buffer_id, std::span<float> values,
+                   const Mapping& owner) {
+  run(operation, reduction_tag(buffer_id), [context = context_, buffer_id, values, owner] {
     gloo::AllreduceOptions options(context);
     options.setAlgorithm(gloo::AllreduceOptions::Algorithm::RING);
+    options.setTag(buffer_id);  // Gloo aborts the process on a message of the wrong length
     options.setOutput(values.data(), values.size());
     options.setReduceFunction([](void* sum, const void* left, const void* right, std::size_t n) {
       gloo::sum<float>(sum, left, right, n);
@@ -162,9 +185,9 @@ std::optional<int> GlooRing::unanswering_rank() const {
 
 // Heartbeats travel only to and from rank 0, and perhaps on another network, so they do not vouch
 // for these links. Time is counted in checks, so that being suspended blames nobody.
-void GlooRing::await(OperationId operation, const std::future<void>& done) {
+void GlooRing::await(OperationId operation, std::string_view tag, const std::future<void>& done) {
   const Seconds timeout = plane_.roster().timeouts.heartbeat;
-  WaitWatch watch(plane_, operation, kReductionTag);
+  WaitWatch watch(plane_, operation, tag);
   Seconds silence{0};
   while (!plane_.failed() && done.wait_for(WaitWatch::kInterval) != std::future_status::ready) {
     watch.note_still_waiting();
@@ -182,9 +205,12 @@ void GlooRing::await(OperationId operation, const std::future<void>& done) {
   }
 }
 
-void GlooRing::run(OperationId operation, std::function<void()> call) {
+void GlooRing::run(OperationId operation, std::string_view tag, std::function<void()> call) {
   if (abandoned_) plane_.raise();
-  if (!thread_.joinable()) thread_ = std::thread(&Worker::serve, worker_);
+  if (!thread_.joinable()) {
+    const SignalsBlocked for_the_worker;
+    thread_ = std::thread(&Worker::serve, worker_);
+  }
   std::unique_lock lock(worker_->mutex);
   worker_->task = std::packaged_task<void()>(std::move(call));
   std::future<void> done = worker_->task.get_future();
@@ -192,7 +218,7 @@ void GlooRing::run(OperationId operation, std::function<void()> call) {
   worker_->changed.notify_one();
 
   try {
-    await(operation, done);
+    await(operation, tag, done);
     if (done.wait_for(WaitWatch::kInterval) == std::future_status::ready) {
       done.get();
       return;

@@ -25,8 +25,10 @@ class GlooRing {
   GlooRing& operator=(const GlooRing&) = delete;
   ~GlooRing();
 
-  /// In place. `owner` keeps `values` alive for a call that has to be abandoned.
-  void sum(OperationId operation, std::span<float> values, const Mapping& owner);
+  /// In place. `owner` keeps `values` alive for a call that has to be abandoned. Members that name
+  /// different buffers exchange nothing, and the control plane reports them.
+  void sum(OperationId operation, std::uint32_t buffer_id, std::span<float> values,
+           const Mapping& owner);
 
  private:
   class Context;
@@ -37,8 +39,8 @@ class GlooRing {
     int socket = -1;
   };
 
-  void run(OperationId operation, std::function<void()> call);
-  void await(OperationId operation, const std::future<void>& done);
+  void run(OperationId operation, std::string_view tag, std::function<void()> call);
+  void await(OperationId operation, std::string_view tag, const std::future<void>& done);
   [[nodiscard]] std::optional<int> unanswering_rank() const;
   void close_worker();
 

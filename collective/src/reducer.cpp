@@ -21,7 +21,7 @@ constexpr std::size_t kSliceFloats = 32;
 
 // Follows a domain's gradient through Gloo, so that one exchange does for both.
 struct Trailer {
-  float weight, weighted_sqr, parts, flags, buffer_id, buffer_id_sqr;
+  float weight, weighted_sqr, parts, flags;
 };
 constexpr std::size_t kTrailerFloats = sizeof(Trailer) / sizeof(float);
 
@@ -123,8 +123,8 @@ class Reducer::Buffer final : public GradientBuffer {
     for (std::size_t member = 0; member < slots.size(); ++member) {
       const Share& share = slots[member].share;
       if (share.buffer_id != id_) {
-        fail(mismatch(reducer_.plane.rank(), describe(id_), reducer_.plane.neighbours()[member],
-                      describe(share.buffer_id)));
+        fail(mismatch(reducer_.plane.rank(), reduction_tag(id_),
+                      reducer_.plane.neighbours()[member], reduction_tag(share.buffer_id)));
       }
       sum.weight += share.weight;
       sum.scatter += share.scatter;
@@ -185,24 +185,12 @@ class Reducer::Buffer final : public GradientBuffer {
   }
 
   Reduction exchange(OperationId operation, const Reduction& local, double weighted_sqr) {
-    const auto id = static_cast<float>(id_ % 16);  // small enough for exact sums
-    Trailer trailer{static_cast<float>(local.weight),
-                    static_cast<float>(weighted_sqr),
-                    static_cast<float>(local.parts),
-                    local.flagged ? 1.0F : 0.0F,
-                    id,
-                    id * id};
+    Trailer trailer{static_cast<float>(local.weight), static_cast<float>(weighted_sqr),
+                    static_cast<float>(local.parts), local.flagged ? 1.0F : 0.0F};
     std::memcpy(own_ + size_, &trailer, sizeof(trailer));
-    reducer_.ring->sum(operation, {own_, size_ + kTrailerFloats}, memory_);
+    reducer_.ring->sum(operation, id_, {own_, size_ + kTrailerFloats}, memory_);
     std::memcpy(&trailer, own_ + size_, sizeof(trailer));
 
-    const auto domains = static_cast<float>(reducer_.domain.leaders().size());
-    if (trailer.buffer_id != domains * id || trailer.buffer_id_sqr != domains * id * id) {
-      fail({GroupFailure::Kind::kMismatch,
-            fmt::format("ranks called different collectives: rank {} is in {}, but another node is "
-                        "not",
-                        reducer_.plane.rank(), describe(id_))});
-    }
     // The gain scales the update, so the norm must not depend on a node's slices or processor.
     const double weight = trailer.weight;
     const double mean_sqr = weight > 0 ? exact_norm(values(), factors_) / (weight * weight) : 0;
@@ -211,10 +199,6 @@ class Reducer::Buffer final : public GradientBuffer {
             .scatter = trailer.weighted_sqr - weight * mean_sqr,
             .parts = static_cast<int>(trailer.parts),
             .flagged = trailer.flags > 0};
-  }
-
-  static std::string describe(std::uint32_t id) {
-    return fmt::format("{} of Gradients number {}", kReductionTag, id);
   }
 
   [[noreturn]] void fail(const GroupFailure& failure) {

@@ -4,13 +4,16 @@
 
 #include <vector>
 
+#include "limber/collective/internal/reducer.hpp"
+
 namespace limber {
 
 std::optional<GroupFailure> StallDetector::note(const Frame& waiting) {
   const Wait& wait = waits_[waiting.rank] = {
       waiting.id, waiting.tag, detail::from_bytes<decltype(Wait::entered)>(waiting.payload)};
   for (const auto& [rank, other] : waits_) {
-    if (!other.has_entered(wait.id) && !wait.has_entered(other.id)) {
+    const bool agree = other.tag.starts_with(wait.tag) || wait.tag.starts_with(other.tag);
+    if (other.id == wait.id ? !agree : !other.has_entered(wait.id) && !wait.has_entered(other.id)) {
       return mismatch(rank, other.tag, waiting.rank, wait.tag);
     }
   }
@@ -31,6 +34,10 @@ GroupFailure StallDetector::blame(const Frame& overdue, Seconds timeout) const {
   return {GroupFailure::Kind::kPeerLost,
           fmt::format("rank {} is alive but did not reach {} within {} s (timeout.collective)",
                       fmt::join(missing, ", rank "), overdue.tag, timeout.count())};
+}
+
+std::string reduction_tag(std::uint32_t buffer_id) {
+  return fmt::format("{} (Gradients number {})", kReductionTag, buffer_id);
 }
 
 GroupFailure mismatch(int rank, std::string_view tag, int other_rank, std::string_view other_tag) {

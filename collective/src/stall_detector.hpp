@@ -14,8 +14,9 @@ class StallDetector {
  public:
   explicit StallDetector(int size) : size_(size) {}
 
-  /// Finds two ranks that each wait for an operation which the other has not entered. The reports
-  /// may be of any age: neither rank can have moved on without the other.
+  /// Finds two ranks that each wait for an operation which the other has not entered, or takes for
+  /// something else. The reports may be of any age: neither rank can have moved on without the
+  /// other.
   std::optional<GroupFailure> note(const Frame& waiting);
 
   /// Names the ranks that have not reached the overdue operation.
@@ -35,6 +36,9 @@ class StallDetector {
   int size_;
   std::map<int, Wait> waits_;
 };
+
+/// Begins with kReductionTag, and so agrees with the tag of a wait that does not know the buffer.
+std::string reduction_tag(std::uint32_t buffer_id);
 
 GroupFailure mismatch(int rank, std::string_view tag, int other_rank, std::string_view other_tag);
 
