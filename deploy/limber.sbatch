@@ -24,15 +24,17 @@ job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 job=${job:-$SLURM_JOB_ID}
 
 readonly stopped=143 lost_a_peer=75
+srun=
+told_to_stop=0
 
-# Were this shell to end, Slurm would kill the ranks in the middle of their save. It passes signals
-# on through scancel, because srun answers a SIGTERM by killing its tasks.
-trap 'scancel --signal=USR1 "$job"' TERM USR1
+# Were this shell to end, Slurm would kill the ranks in the middle of their save. srun passes a
+# SIGUSR1 on to its tasks, whereas it answers a SIGTERM by killing them.
+trap 'told_to_stop=1; kill -USR1 "$srun" 2>/dev/null' TERM USR1
 
 run_ranks() {
   srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks-per-node="${REPLICAS_PER_NODE:-1}" \
     --ntasks=$((SLURM_JOB_NUM_NODES * ${REPLICAS_PER_NODE:-1})) --kill-on-bad-exit=0 "$@" &
-  local srun=$!
+  srun=$!
   # A signal ends a wait early. The last wait only fetches the exit code.
   while kill -0 "$srun" 2>/dev/null; do wait "$srun"; done
   wait "$srun"
@@ -40,13 +42,13 @@ run_ranks() {
 
 for ((attempt = 1; ; attempt++)); do
   run_ranks "$@"
-  status=$?
+  status=$? srun=
   ((status == lost_a_peer || status > 128)) || exit "$status"
 
   # Slurm has cancelled or requeued the job itself. A requeue would revive a cancelled one.
   [[ $(squeue --noheader --jobs="$job" --format=%T) == RUNNING ]] || exit 1
 
-  if ((status == stopped)); then
+  if ((status == stopped || told_to_stop)); then
     # Exiting would end the job for good, unless the site lists the code in RequeueExit.
     scontrol requeue "$job" && exit 0
     exit "$stopped"
