@@ -164,7 +164,7 @@ TEST_F(Adaptdl, TheExampleSendsWholeHintsAndIsRescaled) {
 }
 
 TEST_F(Adaptdl, WithoutADirectoryPodsMeetThroughDiscovery) {
-  if (!can_make_namespaces()) GTEST_SKIP() << kNoNamespaces;
+  LIMBER_NEEDS(can_make_namespaces(), kNamespaces);
   const Hosts hosts(1);  // so that the port is free
   start_supervisor({"up", "10.0.0.1", "10.0.0.1"}, hosts.on(0));
   let_finish();

@@ -1,6 +1,7 @@
 // What Kubernetes does to the image of deploy/Dockerfile, done with namespaces.
 
 #include <csignal>
+#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "cluster/fixtures.hpp"
@@ -11,9 +12,7 @@ namespace {
 
 class Container : public ClusterTest {
  protected:
-  void SetUp() override {
-    if (!can_make_namespaces()) GTEST_SKIP() << kNoNamespaces;
-  }
+  void SetUp() override { LIMBER_NEEDS(can_make_namespaces(), kNamespaces); }
 
   /// Goes before a program, to start it as PID 1 in the way that the image does.
   static Arguments entrypoint() {
@@ -57,7 +56,7 @@ TEST_F(Container, AnIndexedJobOutlivesAnEvictionAndAKilledPod) {
   auto second = start_pod(1, kEndless);
   second->await_output("cannot reach rank 0 at job-0.job:29400");
   auto first = start_pod(0, kEndless);
-  write_file(names, "10.0.0.1 job-0.job\n");
+  std::ofstream(names) << "10.0.0.1 job-0.job\n";  // in place, since the file is mounted
   first->await_output(": accuracy");
   signal_pid_1(*second, SIGTERM);
   EXPECT_EQ(first->wait(), exit_code::kStopped);

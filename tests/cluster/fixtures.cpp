@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <fstream>
+#include <thread>
 
 namespace limber::test {
 
@@ -17,6 +18,14 @@ std::string must_run(const Arguments& command) {
     throw Error(fmt::format("{} failed: {}", testing::PrintToString(command), outcome.err));
   }
   return outcome.out;
+}
+
+bool in_time(const std::function<bool()>& condition) {
+  return eventually([&] {
+    if (condition()) return true;
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    return false;
+  });
 }
 
 bool is_installed(const std::string& name) {

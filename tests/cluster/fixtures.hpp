@@ -9,6 +9,7 @@
 #include "limber/base/error.hpp"
 #include "limber/runtime/internal/job_record.hpp"
 #include "support/cluster.hpp"
+#include "support/tools.hpp"
 
 namespace limber::test {
 
@@ -19,9 +20,12 @@ Arguments operator+(Arguments left, const Arguments& right);
 /// The command's standard output. Throws if it fails.
 std::string must_run(const Arguments& command);
 
+/// Like eventually(), for a condition that starts a program: it leaves the cores to the job.
+[[nodiscard]] bool in_time(const std::function<bool()>& condition);
+
 bool is_installed(const std::string& name);
 bool can_make_namespaces();
-inline constexpr const char* kNoNamespaces = "needs iproute2, and root to make namespaces";
+inline constexpr const char* kNamespaces = "iproute2, and root to make namespaces";
 
 std::vector<pid_t> children_of(pid_t parent);
 int count_of(std::string_view text, std::string_view part);

@@ -47,7 +47,7 @@ Hosts::Hosts(int count) : switches_(namespace_holder()) {
   const auto forwarding = [&] {
     return count_of(must_run(inside(switches_) + Arguments{"bridge", "link"}), "forwarding");
   };
-  if (!eventually([&] { return forwarding() == count * kNetworks; })) {
+  if (!in_time([&] { return forwarding() == count * kNetworks; })) {
     throw Error("the switches' ports did not come up");
   }
 }

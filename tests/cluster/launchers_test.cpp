@@ -143,7 +143,7 @@ class RealLauncher : public ClusterTest {
 };
 
 TEST_F(RealLauncher, MpirunTrainsStopsAndResumes) {
-  if (!is_installed("mpirun.openmpi")) GTEST_SKIP() << "needs Debian's openmpi-bin";
+  LIMBER_NEEDS(is_installed("mpirun.openmpi"), "Debian's openmpi-bin");
   const auto on = [](const std::string& replicas) {
     return Arguments{"mpirun.openmpi",
                      "--allow-run-as-root",
@@ -163,7 +163,7 @@ TEST_F(RealLauncher, MpirunTrainsStopsAndResumes) {
 
 TEST_F(RealLauncher, TorchrunTrainsRestartsStopsAndResumes) {
   const auto prefix = lookup(read_environment(), "LIMBER_TORCH_PREFIX");
-  if (!prefix) GTEST_SKIP() << "needs LIMBER_TORCH_PREFIX=$(scripts/torch-env)";
+  LIMBER_NEEDS(prefix.has_value(), "LIMBER_TORCH_PREFIX=$(scripts/torch-env)");
   const auto on = [&](const std::string& replicas) {
     return Arguments{*prefix + "/bin/torchrun",      "--standalone",
                      "--local-addr=127.0.0.1",       "--max-restarts=1",

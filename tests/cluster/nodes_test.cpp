@@ -1,5 +1,11 @@
 // Jobs that span hosts.
 
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
+#include <array>
 #include <cmath>
 #include <csignal>
 #include <cstring>
@@ -17,10 +23,13 @@ using testing::ElementsAre;
 using testing::Not;
 using testing::Pair;
 
+// Short of the default timeout.heartbeat, so a loss that only that would end fails the test.
+constexpr Seconds kDeadline{25};
+
 class Nodes : public ClusterTest {
  protected:
   void SetUp() override {
-    if (!can_make_namespaces()) GTEST_SKIP() << kNoNamespaces;
+    LIMBER_NEEDS(can_make_namespaces(), kNamespaces);
     hosts = std::make_unique<Hosts>(3);
   }
 
@@ -55,7 +64,7 @@ class Nodes : public ClusterTest {
     std::string errors;
     for (const auto& rank : ranks) {
       if (!rank) continue;
-      EXPECT_EQ(rank->wait(Seconds(25)), exit_code::kRestart) << rank->err();
+      EXPECT_EQ(rank->wait(kDeadline), exit_code::kRestart) << rank->err();
       EXPECT_THAT(rank->err(), HasSubstr(" is saved"));
       errors += rank->err();
     }
@@ -133,6 +142,47 @@ TEST_F(Nodes, GiveTheOneNodeGradient) {
       ASSERT_NEAR(actual[i], expected[i], 1e-5 * expected[i]) << "element " << i;
     }
   }
+}
+
+// As a container's seccomp profile may.
+void forbid_anonymous_files() {
+  std::array<sock_filter, 4> rules{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                                    BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_memfd_create, 0, 1),
+                                    BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+                                    BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
+  const sock_fprog filter{rules.size(), rules.data()};
+  ASSERT_EQ(::prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter), 0);
+}
+
+// The last step has one sample, so one host has nothing but padding.
+TEST_F(Nodes, RanksThatCannotShareMemoryFallBackToGloo) {
+  Cluster ranks(4, directory, [&](int rank) {
+    hosts->enter(rank / 2);
+    if (rank >= 2) forbid_anonymous_files();
+    return run([](Job& job) {
+      train_ledger(job, {.samples = 193, .loader = {.batch_size = 64, .max_local_batch_size = 8}});
+    });
+  });
+  ASSERT_TRUE(ranks.all_exit_with(0));
+  EXPECT_THAT(ranks[0].err(), Not(HasSubstr("cannot share memory")));
+  EXPECT_THAT(ranks[2].err(), HasSubstr("cannot share memory"));
+  EXPECT_THAT(profiled(), ElementsAre(Pair(2, 4)));
+}
+
+TEST_F(Nodes, ThatReduceDifferentGradientsAreNamed) {
+  Cluster ranks(3, directory, [&](int rank) {
+    hosts->enter(rank / 2);
+    return run([&](Job& job) {
+      const Indices dataset{6};
+      DataLoader train(job, "train", dataset, {.batch_size = 6});
+      Gradients small(job, 10);
+      Gradients large(job, 100'000);
+      for (auto& step : train) EXPECT_FALSE(step.reduce(rank < 2 ? small : large));
+    });
+  });
+  EXPECT_TRUE(ranks.all_exit_with(exit_code::kFailed));
+  EXPECT_THAT(ranks[1].err(), AllOf(HasSubstr("rank 0 is in step.reduce (Gradients number 1)"),
+                                    HasSubstr("rank 2 is in step.reduce (Gradients number 2)")));
 }
 
 TEST_F(Nodes, RankZeroTalksToOneRankOfAnotherNode) {
@@ -221,6 +271,12 @@ TEST_F(Nodes, SurviveAHostThatVanishes) {
 }
 
 TEST_F(Nodes, BothSidesOfACutLinkSave) {
+  const Ranks ranks = start_training({0, 1}, impatient);
+  hosts->unplug(1);
+  expect_rescue(ranks, "rank 1 was lost");
+}
+
+TEST_F(Nodes, AllOfThreeHostsSaveWhenOneIsCutOff) {
   const Ranks ranks = start_training({0, 1, 2, 2}, impatient);
   hosts->unplug(2);
   expect_rescue(ranks, "rank 2 was lost");
@@ -235,7 +291,7 @@ TEST_F(Nodes, NoticeACutThatHeartbeatsDoNotCross) {
 TEST_F(Nodes, SayWhenGlooCannotConnect) {
   hosts->drop_packets(1, 2);
   for (const auto& rank : start({0, 1, 2}, impatient)) {
-    EXPECT_EQ(rank->wait(Seconds(25)), exit_code::kRestart);
+    EXPECT_EQ(rank->wait(kDeadline), exit_code::kRestart);
     EXPECT_THAT(rank->err(), HasSubstr("could not link up with the other nodes in 2 s"));
   }
 }

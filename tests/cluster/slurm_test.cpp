@@ -1,6 +1,6 @@
 // deploy/limber.sbatch under a real slurmctld.
 
-#include <fmt/core.h>
+#include <ctime>
 
 #include "cluster/fixtures.hpp"
 
@@ -13,11 +13,9 @@ using testing::Pair;
 class Slurm : public ClusterTest {
  protected:
   void SetUp() override {
-    if (!can_make_namespaces()) GTEST_SKIP() << kNoNamespaces;
+    LIMBER_NEEDS(can_make_namespaces(), kNamespaces);
     for (const char* name : {"slurmctld", "slurmd", "sbatch", "munged"}) {
-      if (!is_installed(name)) {
-        GTEST_SKIP() << "needs " << name << ": scripts/install-packages cluster-test";
-      }
+      LIMBER_NEEDS(is_installed(name), "Slurm: scripts/install-packages cluster-test");
     }
   }
 
@@ -50,35 +48,45 @@ class Slurm : public ClusterTest {
                 Arguments{source_path("deploy/limber.sbatch")} + trainer);
   }
 
+  /// Its steps are slow, so that every signal finds the ranks still there.
+  static Arguments slow_ledger() {
+    return {program("ledger_trainer"), "samples=64", "epochs=1000", "step_us=300000"};
+  }
+
   std::string occupy_a_node() {
     return slurm({"sbatch", "--parsable", "--partition=urgent", "--wrap=exec sleep 600"});
   }
 
   std::string state() { return slurm({"squeue", "-h", "--states=all", "-j", job, "-o", "%T"}); }
 
-  // Spares a requeued job the wait that Slurm imposes.
-  bool release_when_pending() {
-    return state() == "PENDING" &&
-           run_command(inside_ + Arguments{"scontrol", "update", "job=" + job, "StartTime=now"})
-                   .status == 0;
+  // Spares a requeued job the wait that Slurm imposes. Nodes compare whole seconds, and refuse a
+  // job that comes back in the second in which it left.
+  void release_when_pending() {
+    if (!in_time([&] { return state() == "PENDING"; })) throw_stuck();
+    const std::time_t left = std::time(nullptr);
+    ASSERT_TRUE(eventually([&] { return std::time(nullptr) > left; }));
+    run_command(inside_ + Arguments{"scontrol", "update", "job=" + job, "StartTime=now"});
   }
 
   void await_training(int launch, const std::string& allocation) {
-    const auto latest = [&] { return output().substr(output().rfind(" step ") + 1); };
+    const std::string announcement = ", epoch ";
+    if (launch > 1) release_when_pending();
+    std::string latest;
     const bool training = eventually([&] {
-      if (count_of(output(), ", epoch ") < launch) {
-        release_when_pending();
-        return false;
-      }
-      return count_of(output().substr(output().rfind(", epoch ")), "\nepoch ") >= 2;
+      const std::string text = output();
+      if (count_of(text, announcement) < launch) return false;
+      latest = text.substr(text.rfind(announcement));
+      return count_of(latest, " audited") >= 2;
     });
-    if (!training) throw Error("the job is " + state() + ", not training:\n" + output());
-    EXPECT_THAT(latest(), HasSubstr(allocation)) << output();
+    if (!training) throw_stuck();
+    EXPECT_THAT(latest, HasSubstr(allocation)) << output();
   }
+
+  [[noreturn]] void throw_stuck() { throw Error("the job is " + state() + ":\n" + output()); }
 
   std::string final_state() {
     std::string last;
-    EXPECT_TRUE(eventually([&] {
+    EXPECT_TRUE(in_time([&] {
       last = state();
       return last != "RUNNING" && last != "COMPLETING";
     }));
@@ -102,7 +110,7 @@ TEST_F(Slurm, APreemptedJobComesBackOnTwoOneAndTwoNodes) {
   await_training(2, "on 1 replica and 1 node");
 
   slurm({"scancel", urgent});
-  ASSERT_TRUE(eventually([&] { return slurm({"squeue", "-h", "-p", "urgent"}).empty(); }));
+  ASSERT_TRUE(in_time([&] { return slurm({"squeue", "-h", "-p", "urgent"}).empty(); }));
   slurm({"scancel", "--signal=TERM", job});
   await_training(3, "on 2 replicas and 2 nodes");
   let_finish();
@@ -115,7 +123,7 @@ TEST_F(Slurm, APreemptedJobComesBackOnTwoOneAndTwoNodes) {
 
 TEST_F(Slurm, APreemptionWithoutGraceStillSaves) {
   start_cluster();
-  submit(ledger(), {"--partition=abrupt"});
+  submit(slow_ledger(), {"--partition=abrupt"});
   await_training(1, "2 nodes");
   occupy_a_node();
   await_training(2, "1 node");
@@ -125,8 +133,7 @@ TEST_F(Slurm, APreemptionWithoutGraceStillSaves) {
 
 TEST_F(Slurm, RepeatedSignalsRequeueOnceAndACancelledJobStaysCancelled) {
   start_cluster({"RequeueExit=143"});
-  // Slow steps, so that every signal finds the ranks still there.
-  submit({program("ledger_trainer"), "samples=64", "epochs=1000", "step_us=300000"});
+  submit(slow_ledger());
   await_training(1, "2 nodes");
   slurm({"sh", "-c", "for flag in -Q -b -Q; do scancel $flag -s TERM $0; done; true", job});
   await_training(2, "2 nodes");
@@ -137,10 +144,19 @@ TEST_F(Slurm, RepeatedSignalsRequeueOnceAndACancelledJobStaysCancelled) {
   EXPECT_EQ(count_of(output(), "it is saved"), 2) << output();
 }
 
+TEST_F(Slurm, ASignalToTheScriptAloneReachesTheRanks) {
+  start_cluster();
+  submit(ledger());
+  await_training(1, "2 nodes");
+  slurm({"scancel", "--batch", "--signal=USR1", job});
+  EXPECT_EQ(final_state(), "PENDING") << output();
+  EXPECT_EQ(count_of(output(), "it is saved"), 1) << output();
+}
+
 TEST_F(Slurm, TheExampleRunsOnSeveralRanksANode) {
   start_cluster();
   submit(example(2), {"--export=ALL,REPLICAS_PER_NODE=2", "--overcommit"});
-  ASSERT_TRUE(eventually([&] { return state() != "PENDING"; }));
+  ASSERT_TRUE(in_time([&] { return state() != "PENDING"; }));
   EXPECT_EQ(final_state(), "COMPLETED") << output();
   expect_example_finished(output(), 2);
   EXPECT_THAT(profiled(), ElementsAre(Pair(2, 4)));
@@ -149,7 +165,7 @@ TEST_F(Slurm, TheExampleRunsOnSeveralRanksANode) {
 TEST_F(Slurm, AJobThatKeepsLosingARankFails) {
   start_cluster();
   submit({"sh", "-c", "echo attempt $SLURM_PROCID; exit 75"});
-  ASSERT_TRUE(eventually([&] { return state() != "PENDING"; }));
+  ASSERT_TRUE(in_time([&] { return state() != "PENDING"; }));
   EXPECT_EQ(final_state(), "FAILED");
   EXPECT_EQ(count_of(output(), "attempt 0"), 3) << output();
 }
