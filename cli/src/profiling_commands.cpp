@@ -1,0 +1,106 @@
+#include "profiling_commands.hpp"
+
+#include <fstream>
+#include <memory>
+
+#include "fit_inputs.hpp"
+#include "limber/base/internal/check.hpp"
+#include "limber/base/internal/files.hpp"
+#include "limber/metrics/internal/trace_merge.hpp"
+#include "report_page.hpp"
+
+namespace limber::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Options {
+  std::string action;
+  std::string directory;
+  std::optional<std::string> output;
+};
+
+// Replaces a regular file atomically, and writes through anything else, such as /dev/stdout.
+void write_output(const fs::path& path, std::string_view contents) {
+  require(!path.empty(), "--output", "empty", "name a file");
+  std::error_code unreadable;  // writing reports the cause
+  const fs::file_status status = fs::symlink_status(path, unreadable);
+  if (!fs::exists(status) || fs::is_regular_file(status)) {
+    replace_file(path, contents, {.durable = false});
+    return;
+  }
+  std::ofstream file(path, std::ios::binary);
+  if (!(file << contents << std::flush)) throw_system_error("write " + path.string());
+}
+
+fs::path checked_directory(const Options& options, std::string_view rule) {
+  require(fs::is_directory(options.directory), "DIR", fmt::format("\"{}\"", options.directory),
+          rule);
+  return options.directory;
+}
+
+int merge(const Options& options) {
+  require(options.action == "merge", "ACTION", fmt::format("\"{}\"", options.action), "be merge");
+  const fs::path directory = checked_directory(options, "be a job's directory or hold its traces");
+  const std::vector<fs::path> files = find_traces(directory);
+  if (files.empty()) {
+    throw Error(fmt::format(
+        "there are no traces in {}. To turn them on, run the job with LIMBER_TRACE_EVERY=100, or "
+        "with LIMBER_TRACE_START_STEP and LIMBER_TRACE_END_STEP. If trace.dir is set, give that "
+        "folder",
+        directory.string()));
+  }
+  const MergedTrace merged = merge_traces(files);
+  print_notes(merged.notes);
+  if (merged.files == 0) throw Error(fmt::format("no trace in {} can be read", directory.string()));
+
+  // Inside a step's folder, other tools would take the result for rank 0's trace.
+  const bool one_step = fs::equivalent(files.front().parent_path(), directory);
+  const fs::path output =
+      options.output.value_or(one_step ? fs::canonical(directory).string() + ".merged.json"
+                                       : (directory / "merged.json").string());
+  write_output(output, merged.json);
+  fmt::print(output == "/dev/stdout" ? stderr : stdout,
+             "merged {} trace{} of {} rank{} into {}; open it at https://ui.perfetto.dev\n",
+             merged.files, merged.files == 1 ? "" : "s", merged.ranks, merged.ranks == 1 ? "" : "s",
+             output.string());
+  return exit_code::kFinished;
+}
+
+int report(const Options& options) {
+  const fs::path directory = checked_directory(options, "be a job's directory");
+  const fs::path output = options.output.value_or((directory / "report.html").string());
+  const ReportData data = gather_report(directory);
+  write_output(output, render_report(data));
+  fmt::print(output == "/dev/stdout" ? stderr : stdout, "{}\nwrote {}\n", describe_bottleneck(data),
+             output.string());
+  return exit_code::kFinished;
+}
+
+}  // namespace
+
+Command trace_command() {
+  const auto options = std::make_shared<Options>();
+  return {
+      .name = "trace",
+      .summary = "Join the ranks' traces on one timeline, for Perfetto",
+      .example = "limber trace merge runs/mnist\nlimber trace merge runs/mnist/traces/step_100",
+      .arguments = {{"ACTION", &options->action, "merge", true},
+                    {"DIR", &options->directory, "The job directory, or a folder of traces", true},
+                    {"-o,--output", &options->output,
+                     "The file to write; default DIR/merged.json"}},
+      .run = [options] { return merge(*options); }};
+}
+
+Command report_command() {
+  const auto options = std::make_shared<Options>();
+  return {.name = "report",
+          .summary = "Write a job's curves, times and predictions as one HTML page",
+          .example = "limber report runs/mnist",
+          .arguments = {{"DIR", &options->directory, "The job directory", true},
+                        {"-o,--output", &options->output,
+                         "The file to write; default DIR/report.html"}},
+          .run = [options] { return report(*options); }};
+}
+
+}  // namespace limber::cli
