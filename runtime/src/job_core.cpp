@@ -112,7 +112,7 @@ Vote JobCore::cast() {
     const double needed = std::min(kExitSeconds, *limit / 4) + 3 * longest_step_seconds_ +
                           2 * checkpointer.expected_save_time().count();
     if (seconds_since(launched_) + needed >= *limit) {
-      job_log.info("stopping in time for limit.seconds ({})", *limit);
+      log.info("stopping in time for limit.seconds ({})", *limit);
       stop_requested = true;
     }
   }

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <map>
-#include <new>
 #include <nlohmann/json.hpp>
 
 #include "limber/base/error.hpp"
 #include "limber/base/internal/files.hpp"
+#include "limber/metrics/internal/memory.hpp"
 
 namespace limber {
 namespace {
@@ -47,16 +47,6 @@ std::int64_t oom_kills() {
   const std::string counters = read_small_file("/proc/vmstat").value_or("");
   const std::size_t at = counters.find(kField);
   return at == std::string::npos ? 0 : std::stoll(counters.substr(at + kField.size()));
-}
-
-// Device libraries have exception types of their own, but say much the same.
-bool is_out_of_memory(const std::exception& error) {
-  std::string message = error.what();
-  std::ranges::transform(message, message.begin(),
-                         [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
-  return dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
-         message.find("out of memory") != std::string::npos ||
-         message.find("allocate memory") != std::string::npos;
 }
 
 }  // namespace
@@ -169,7 +159,7 @@ bool MemoryGuard::note_failure(const std::exception& error) {
   if (impl_->directory.empty() || impl_->local_bsz == 0) return false;
   impl_->read_both();
   impl_->learnt.explained_generation = impl_->generation;
-  if (is_out_of_memory(error) && impl_->local_bsz > 1) {
+  if (reports_out_of_memory(error) && impl_->local_bsz > 1) {
     impl_->lower_cap(impl_->loader, impl_->local_bsz, "ran out of memory");
     return true;
   }

@@ -112,6 +112,12 @@ std::string variable_for(std::string key) {
   return "LIMBER_" + key;
 }
 
+std::string lower_case(std::string text) {
+  std::ranges::transform(text, text.begin(),
+                         [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  return text;
+}
+
 std::size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<std::size_t> row(to.size() + 1);
   std::iota(row.begin(), row.end(), 0);
@@ -125,8 +131,24 @@ std::size_t edit_distance(std::string_view from, std::string_view to) {
   return row.back();
 }
 
+std::string_view last_part(std::string_view key) {
+  return key.substr(key.rfind('.') + 1);
+}
+
+// A name that was cut short, or put in the wrong section, is nearer than its letters say.
 std::string nearest(std::string_view name, const std::vector<std::string>& known) {
-  return std::ranges::min(known, {}, [&](const std::string& k) { return edit_distance(name, k); });
+  return std::ranges::min(known, {}, [&](const std::string& candidate) {
+    const bool related = candidate.starts_with(name) || last_part(candidate) == last_part(name);
+    const std::size_t distance = edit_distance(name, candidate);
+    return std::pair(!related && distance > 1, distance);
+  });
+}
+
+// Two wrong letters make another word of a short name: LIMBER_BIN is no slip for LIMBER_DIR.
+bool is_slip_for(std::string_view name, std::string_view known) {
+  const bool is_short = known.size() <= std::string_view("LIMBER_RANK").size();
+  return edit_distance(name, known) <=
+         (is_short && !std::ranges::is_permutation(name, known) ? 1 : 2);
 }
 
 // Each assign() sets a field from a variable's text or a file's node; `where` names it in errors.
@@ -135,8 +157,9 @@ void assign(T& field, const std::string& where, const std::string& text) {
   if constexpr (std::is_same_v<T, std::string>) {
     field = text;
   } else if constexpr (std::is_same_v<T, bool>) {
-    field = text == "true" || text == "1";
-    require(field || text == "false" || text == "0", where, text, "be true, false, 1 or 0");
+    const std::string word = lower_case(text);
+    field = word == "true" || word == "1";
+    require(field || word == "false" || word == "0", where, text, "be true, false, 1 or 0");
   } else {
     field = parse_number<T>(where, text);
   }
@@ -239,9 +262,11 @@ class Reader {
       const std::string& name = entry.first;
       if (!name.starts_with("LIMBER_")) continue;
       const std::string guess = nearest(name, known);
-      const auto in_section = [&](const std::string& section) { return name.starts_with(section); };
+      const auto in_section = [&](const std::string& section) {
+        return (name + '_').starts_with(section);
+      };
       if (guess != name &&
-          (edit_distance(name, guess) <= 2 || std::ranges::any_of(sections, in_section))) {
+          (is_slip_for(name, guess) || std::ranges::any_of(sections, in_section))) {
         throw UsageError(fmt::format("unknown variable {}; did you mean {}?", name, guess));
       }
     }
@@ -280,7 +305,8 @@ Settings read_settings(Settings from_code, const Variables& variables) {
 
 LogLevel log_level(const Settings& settings) {
   constexpr std::array<std::string_view, 5> kNames{"debug", "info", "warning", "error", "off"};
-  const auto* const found = std::ranges::find(kNames, settings.log.level);
+  const std::string name = lower_case(settings.log.level);
+  const auto* const found = std::ranges::find(kNames, name == "warn" ? "warning" : name);
   require(found != kNames.end(), "log.level", fmt::format("\"{}\"", settings.log.level),
           "be debug, info, warning, error or off");
   return static_cast<LogLevel>(found - kNames.begin());
