@@ -1,0 +1,1 @@
+limber_add_tests(readers LINK limber_test_ledger NEEDS limber)

@@ -1,0 +1,192 @@
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+
+#include "limber/base/internal/descriptor.hpp"
+#include "limber/metrics/internal/history.hpp"
+#include "limber/metrics/internal/output_files.hpp"
+#include "telemetry/fixture.hpp"
+
+namespace limber::test {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::ContainsRegex;
+
+void take_2_ms(Job& /*job*/, std::int64_t /*step*/) {
+  std::this_thread::sleep_for(2ms);
+}
+
+class Metrics : public JobTest {
+ protected:
+  [[nodiscard]] std::vector<Point> points() const {
+    std::vector<std::string> notes;
+    std::vector<Point> all;
+    for (const LaunchHistory& launch : read_history(directory(), notes)) {
+      std::ranges::copy_if(launch.points, std::back_inserter(all),
+                           [](const Point& point) { return !point.values.empty(); });
+    }
+    EXPECT_THAT(notes, ElementsAre());
+    return all;
+  }
+};
+
+TEST_F(Metrics, AverageTheStepsSinceTheLastPointAndContinueAfterARestart) {
+  const Trainer trainer = walk(12, [](Job& job, std::int64_t step) {
+    take_2_ms(job, step);
+    job.scalar("loss", static_cast<double>(step + 100 * job.rank()));
+    if (step == 6) job.request_stop();
+  });
+  ASSERT_TRUE(launch(2, 143, trainer, {{"LIMBER_METRICS_EVERY_STEPS", "4"}}));
+  ASSERT_TRUE(launch(3, 0, trainer, {{"LIMBER_METRICS_EVERY_STEPS", "4"}}));
+  std::vector<std::string> seen;
+  for (const Point& point : points()) {
+    const auto& values = point.values;
+    seen.push_back(fmt::format("step {}, loss {}, on {}", point.step,
+                               point.scalars.at("loss").value, values.at("replicas")));
+    EXPECT_EQ(values.at("batch_size"), 6);
+    EXPECT_EQ(values.at("gain"), 1);
+    EXPECT_GT(values.at("noise_scale"), 0);
+    EXPECT_NEAR(values.at("throughput") * values.at("step_time"), 6, 1e-6);
+    EXPECT_DOUBLE_EQ(values.at("goodput"), values.at("throughput"));
+    EXPECT_GE(values.at("step_time") - values.at("sync_time") - values.at("data_time"), 0.002);
+  }
+  EXPECT_THAT(seen, ElementsAre("step 4, loss 2.5, on 2", "step 6, loss 5.5, on 2",
+                                "step 8, loss 7.5, on 3", "step 12, loss 10.5, on 3"));
+  EXPECT_EQ(files_in(directory() / "tensorboard").size(), 2);
+}
+
+TEST_F(Metrics, DiscountGoodputAboveTheReferenceBatchAndCanLeaveOutTensorBoard) {
+  ASSERT_TRUE(launch(2, 0, walk(40, {}, {.batch_size = 64, .reference_batch_size = 2}),
+                     {{"LIMBER_METRICS_TENSORBOARD", "false"}}));
+  const auto values = points().back().values;
+  EXPECT_LT(values.at("gain"), 32);
+  EXPECT_NEAR(values.at("goodput") / values.at("throughput"), values.at("gain") / 32, 1e-9);
+  EXPECT_FALSE(exists(directory() / "tensorboard"));
+}
+
+TEST_F(Metrics, RefuseAScalarThatWouldPassForLimbers) {
+  ASSERT_TRUE(launch(1, 2, [](Job& job) { job.scalar("limber/gain", 1); }));
+  EXPECT_THAT(output, HasSubstr("must not start with limber/"));
+}
+
+TEST_F(Metrics, ProgressIsPlainLinesInALog) {
+  ASSERT_TRUE(launch(2, 0, walk(10, take_2_ms), {{"LIMBER_LOG_PROGRESS_SECONDS", "0.001"}}));
+  EXPECT_THAT(printed_after("info: step 5, "),
+              ElementsAre(ContainsRegex("^epoch 0, batch 6, [0-9.k]+ samples/s, 50%, .* left$")));
+  EXPECT_THAT(output, Not(HasSubstr("\r")));
+}
+
+TEST_F(Metrics, ProgressIsOneRedrawnLineOnATerminal) {
+  const Descriptor terminal(posix_openpt(O_RDWR | O_NOCTTY | O_NONBLOCK));
+  ASSERT_EQ(unlockpt(terminal.get()), 0);
+  const Descriptor screen(open(ptsname(terminal.get()), O_RDWR | O_NOCTTY));
+  const auto on_the_terminal = [&] {
+    dup2(screen.get(), STDERR_FILENO);
+    return run(walk(1'000'000, take_2_ms));
+  };
+  Process trainer(on_the_terminal, {{"LIMBER_DIR", directory()}, {"TERM", "xterm"}});
+  std::string shown;
+  EXPECT_TRUE(eventually([&] {
+    std::array<char, 256> chunk{};
+    shown.append(chunk.data(), std::max<ssize_t>(0, read(terminal.get(), chunk.data(), 256)));
+    return testing::Value(shown, ContainsRegex("samples/s, 0%, [^\n]* left\x1b\\[K\rstep [0-9]"));
+  })) << shown;
+}
+
+TEST_F(Metrics, NameAStragglerInTheLogAndTheReport) {
+  const Trainer trainer = walk(1'000'000, [](Job& job, std::int64_t /*step*/) {
+    if (job.rank() == 1) std::this_thread::sleep_for(30ms);
+  });
+  Cluster cluster(3, directory(), [&](int /*rank*/) { return run(trainer); });
+  cluster[0].await_output("rank 1 is a straggler");
+  cluster[0].signal(SIGTERM);
+  ASSERT_TRUE(cluster.all_exit_with(143));
+  EXPECT_THAT(run_command({program("limber"), "report", directory()}).out,
+              HasSubstr("Rank 1 is persistently slower"));
+}
+
+class Report : public JobTest {
+ protected:
+  std::string page() {
+    const Outcome outcome = run_command({program("limber"), "report", directory()});
+    EXPECT_EQ(outcome.status, 0) << outcome.err;
+    return read_file(directory() / "report.html");
+  }
+};
+
+TEST_F(Report, AccountsForTheTimeThatACrashCost) {
+  const auto point = [](double time, std::int64_t step, double start_up, double compute) {
+    Point result{.time = time, .step = step};
+    result.seconds.of(Activity::kStartUp) = start_up;
+    result.seconds.of(Activity::kCompute) = compute;
+    return encode_point_line(result);
+  };
+  // Killed at step 100, it waits for 50 s and resumes after step 75.
+  RecordFile(history_file(directory(), 1), encode_launch_line({.time = 0, .step = 0}))
+      .append(point(12, 50, 2, 10) + point(22, 100, 2, 20));
+  RecordFile(history_file(directory(), 2), encode_launch_line({.time = 72, .step = 75}))
+      .append(point(100, 200, 3, 25));
+  const std::string text = page();
+  EXPECT_THAT(text, HasSubstr("The bottleneck is waiting for restarts, at 50% of the time"));
+  EXPECT_THAT(text, HasSubstr("computing micro-batches</td><td>40 s<"));
+  EXPECT_THAT(text, HasSubstr("work lost to restarts</td><td>5 s<"));
+  EXPECT_THAT(text, HasSubstr("starting again after restarts</td><td>3 s<"));
+  EXPECT_THAT(text, HasSubstr("Lost to restarts in all: 58 s"));
+}
+
+TEST_F(Report, NamesASlowLoaderWhileTheJobRunsWithoutACheckpoint) {
+  struct Slow : Indices {
+    [[nodiscard]] Batch fetch(const FetchRequest& request) const {
+      std::this_thread::sleep_for(20ms);
+      return Indices::fetch(request);
+    }
+  };
+  const Trainer trainer = [](Job& job) {
+    const Slow data{{1'000'000}};
+    DataLoader train(job, "train", data, {.batch_size = 2});
+    Gradients gradients(job, 1);
+    train_pass(train, gradients);
+  };
+  Cluster cluster(1, directory(), [&](int /*rank*/) { return run(trainer); });
+  ASSERT_TRUE(eventually([&] { return exists(directory() / kHistoryFolder / kRecentRecordFile); }));
+  std::string text;
+  EXPECT_TRUE(eventually([&] {
+    text = page();
+    return testing::Value(text, HasSubstr("The bottleneck is waiting for data")) &&
+           testing::Value(text, HasSubstr("<th>predicted</th>"));
+  })) << text;
+  EXPECT_THAT(text, Not(HasSubstr("id=\"notes\"")));
+  EXPECT_TRUE(cluster[0].running());
+}
+
+TEST_F(Report, WorksOnAnEmptyAYoungAndADamagedJob) {
+  create_directory(directory());
+  EXPECT_THAT(page(), HasSubstr("No job has run here yet"));
+  ASSERT_TRUE(launch(1, 0, [](Job& /*job*/) {}));
+  EXPECT_THAT(page(), HasSubstr("no bottleneck to name"));
+  ASSERT_TRUE(launch(1, 0, walk(1)));
+  EXPECT_THAT(page(), HasSubstr("Finished at step 1,"));
+  write_file(history_file(directory(), 9), "not JSON\n");
+  write_file(directory() / kHistoryFolder / kRecentRecordFile, "{");
+  const std::string text = page();
+  EXPECT_THAT(text, HasSubstr("left out 1 damaged line"));
+  EXPECT_THAT(text, Not(ContainsRegex("[^a-z](nan|inf)[^a-z]")));
+}
+
+TEST_F(Report, AndMergeExplainTheirUsage) {
+  const std::string limber = program("limber");
+  EXPECT_THAT(run_command({limber, "report", "--help"}).out, HasSubstr("\n  limber report "));
+  EXPECT_THAT(run_command({limber, "trace", "merge", "--help"}).out,
+              HasSubstr("\n  limber trace merge "));
+  EXPECT_EQ(run_command({limber, "report", scratch / "absent"}).status, 2);
+  EXPECT_EQ(run_command({limber, "trace", "split", scratch.path()}).status, 2);
+  EXPECT_EQ(run_command({limber, "report", scratch.path(), "-o", scratch / "no/page"}).status, 1);
+  EXPECT_THAT(run_command({limber, "report", scratch.path(), "-o", "/dev/stdout"}).out,
+              testing::EndsWith("</html>\n"));
+}
+
+}  // namespace
+}  // namespace limber::test
