@@ -43,6 +43,12 @@ BatchController::BatchController(Allocation allocation, BatchLimits limits,
 std::optional<Decision> BatchController::decide_now(Split current) {
   if (profile_.empty() || loader_.noise.observations < kEnoughNoiseObservations)
     return std::nullopt;
+  // A size that the last launch chose is measured first, or short launches would keep doubling it.
+  const bool ran_here = std::ranges::any_of(profile_, [this](const auto& row) {
+    return row.first.num_nodes == allocation_.num_nodes &&
+           row.first.num_replicas == allocation_.num_replicas;
+  });
+  if (ran_here && !profile_.contains(key_of(current))) return std::nullopt;
   return think(situation(current));
 }
 
@@ -51,6 +57,7 @@ void BatchController::observe(Split current, Clock::time_point now) {
     current_ = current;
     change_pending_ = false;
     steps_at_current_ = 0;
+    observations_at_change_ = loader_.noise.observations;
     changed_at_ = thought_at_ = now;
   }
   ++steps_at_current_;
@@ -75,10 +82,14 @@ Situation BatchController::situation(Split current) const {
   return {profile_, allocation_, limits_, {loader_.grad_sqr(), loader_.grad_var()}, current};
 }
 
+ProfileKey BatchController::key_of(Split split) const {
+  return {allocation_.num_nodes, allocation_.num_replicas,
+          split.local_bsz(allocation_.num_replicas)};
+}
+
 bool BatchController::has_evidence(Split current) const {
-  if (loader_.noise.observations < kEnoughNoiseObservations) return false;
-  const auto row = profile_.find({allocation_.num_nodes, allocation_.num_replicas,
-                                  current.local_bsz(allocation_.num_replicas)});
+  if (loader_.noise.observations - observations_at_change_ < kEnoughNoiseObservations) return false;
+  const auto row = profile_.find(key_of(current));
   // Padded or short steps are never timed; after many of them, the other rows must do.
   if (row == profile_.end()) return steps_at_current_ >= kEnoughSteps;
   const std::int64_t steps = row->second.optim_count;
@@ -89,7 +100,8 @@ bool BatchController::has_evidence(Split current) const {
 
 std::optional<Decision> BatchController::think(const Situation& situation) {
   try {
-    if (situation.profile.empty()) return std::nullopt;
+    // A squared norm that came out at zero is lost in the noise, and would justify any batch.
+    if (situation.profile.empty() || situation.noise.sqr <= 0) return std::nullopt;
     if (!model_ || has_news(situation.profile, fitted_on_)) {
       model_ = fit_model(situation.profile).model;
       fitted_on_ = situation.profile;

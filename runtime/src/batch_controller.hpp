@@ -29,6 +29,7 @@ class BatchController {
 
  private:
   [[nodiscard]] Situation situation(Split current) const;
+  [[nodiscard]] ProfileKey key_of(Split split) const;
   [[nodiscard]] bool has_evidence(Split current) const;
   std::optional<Decision> think(const Situation& situation);
 
@@ -42,6 +43,7 @@ class BatchController {
   Split current_;
   bool change_pending_ = false;
   std::int64_t steps_at_current_ = 0;
+  std::int64_t observations_at_change_ = 0;
   Clock::time_point changed_at_;
   Clock::time_point thought_at_;
 

@@ -36,7 +36,7 @@ BatchPlanner::BatchPlanner(JobCore& core, std::string name, const LoaderOptions&
     return detail::to_bytes(choose_first(cap));
   });
   current_ = detail::from_bytes<Split>(first);
-  state_.batch_size = current_.batch_size;
+  if (!adaptive_ || state_.batch_size == 0) state_.batch_size = current_.batch_size;
 }
 
 Split BatchPlanner::choose_first(std::optional<std::int64_t> cap) {
@@ -48,11 +48,10 @@ Split BatchPlanner::choose_first(std::optional<std::int64_t> cap) {
   const std::int64_t largest = std::max(
       smallest,
       std::min(*state_.max_batch_size, state_.dataset_size.value_or(*state_.max_batch_size)));
-  // For the same reason, no replica should be padded in every step.
-  const std::int64_t size = std::clamp<std::int64_t>(
-      std::max<std::int64_t>(state_.batch_size, replicas), smallest, largest);
-  const BatchLimits limits{state_.reference_batch_size,
-                           std::clamp<std::int64_t>(replicas, smallest, largest), largest, cap};
+  // For the same reason no replica should be padded in every step, and noise takes two samples.
+  const auto least = std::clamp<std::int64_t>(std::max(replicas, 2), smallest, largest);
+  const std::int64_t size = std::clamp(state_.batch_size, least, largest);
+  const BatchLimits limits{state_.reference_batch_size, least, largest, cap};
   controller_ = std::make_unique<BatchController>(Allocation{core_.plane.num_nodes(), replicas},
                                                   limits, core_.record.profile, state_, core_.log);
   current_ = split_under(size, replicas, cap);
@@ -106,8 +105,7 @@ void BatchPlanner::log_decision(const Decision& decision) const {
   const double sqr = state_.grad_sqr();
   core_.log.info(
       "step {}: batch size of \"{}\" {} -> {} ({} replicas x {} micro-batches of {}), {}; "
-      "predicted "
-      "gain {:+.0f}%, noise scale {:.0f}",
+      "predicted gain {:+.0f}%, noise scale {:.0f}",
       core_.record.step, name_, current_.batch_size, split.batch_size, replicas,
       split.micro_batches, split.local_bsz(replicas), decision.reason,
       100 * decision.predicted_gain,
@@ -120,10 +118,10 @@ void BatchPlanner::announce(Split split) {
 }
 
 bool BatchPlanner::apply_announced() {
-  if (!announced_ || core_.record.step < announced_for_) return false;
-  current_ = *std::exchange(announced_, std::nullopt);
+  const bool due = announced_ && core_.record.step >= announced_for_;
+  if (due) current_ = *std::exchange(announced_, std::nullopt);
   state_.batch_size = current_.batch_size;
-  return true;
+  return due;
 }
 
 void BatchPlanner::observe(Clock::time_point now) {

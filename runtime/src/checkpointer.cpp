@@ -137,14 +137,38 @@ void Checkpointer::save(const std::string& tag) {
   durable_record_ = encode_job_record(record_);
 }
 
+void Checkpointer::save_with_ended_states(const std::string& tag) {
+  on_rank_0(plane_, tag, [this] {
+    save_now(states_.ended());
+    return std::string();
+  });
+  durable_record_ = encode_job_record(record_);
+}
+
 void Checkpointer::save_alone() {
+  save_now({});
+}
+
+void Checkpointer::save_now(const std::set<std::string>& kept_from_last) {
   if (!saver_) return;
   std::string record = encode_job_record(record_);
   if (record == durable_record_) return;
   const Telemetry::Interlude timed(telemetry_, Activity::kCheckpoint, "checkpoint");
-  saver_->save(take_snapshot());
+  Snapshot snapshot = take_snapshot();
+  if (auto last = kept_from_last.empty() ? std::nullopt : store_->load_newest()) {
+    for (const std::string& name : kept_from_last)
+      snapshot.states.insert(last->states.extract(name));
+  }
+  saver_->save(std::move(snapshot));
   note_save();
   durable_record_ = std::move(record);
+}
+
+void Checkpointer::warn_of_unsaved_steps() const {
+  const std::int64_t saved = std::max<std::int64_t>(last_saved_step_, 0);
+  if (!saver_ || record_.step <= saved) return;
+  log_.warn("steps {} to {} are not saved; a custom loader must end with end_pass()", saved + 1,
+            record_.step);
 }
 
 std::optional<std::int64_t> Checkpointer::rescue() {

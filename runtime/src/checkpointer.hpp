@@ -42,6 +42,10 @@ class Checkpointer {
   void save(const std::string& tag);
   /// The same on rank 0, without telling the others.
   void save_alone();
+  /// Collective. As save(), but states whose handles have ended since the last checkpoint stay as
+  /// they were there, so that the newest checkpoint of a finished job still holds its model.
+  void save_with_ended_states(const std::string& tag);
+  void warn_of_unsaved_steps() const;
 
   /// For every survivor of a lost peer that holds a valid state. Returns the saved step.
   std::optional<std::int64_t> rescue();
@@ -55,6 +59,7 @@ class Checkpointer {
  private:
   void restore();
   Snapshot take_snapshot();
+  void save_now(const std::set<std::string>& kept_from_last);
   void start_saver();
   void note_save();
 

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
 
+#include "limber/base/internal/logger.hpp"
 #include "limber/runtime/internal/job_record.hpp"
 
 namespace limber {
@@ -17,18 +19,25 @@ class Course {
     bool effective = false;
   };
 
-  Course(JobRecord& record, std::optional<std::int64_t> step_limit)
-      : record_(record), step_limit_(step_limit) {}
+  Course(JobRecord& record, std::optional<std::int64_t> step_limit, Logger log);
 
   void open_loop(Goal goal);
   [[nodiscard]] bool in_loop() const { return goal_.has_value(); }
-  /// Whether the program is in the code after a loop over epochs.
-  [[nodiscard]] bool past_a_loop() const { return section_ > 0 && !in_loop(); }
+  /// Whether some training is done, and the program is in neither a loop nor a pass.
+  [[nodiscard]] bool at_rest() const;
+  /// Whether the program has come as far as the checkpoint that it resumed from.
+  [[nodiscard]] bool caught_up() const;
   [[nodiscard]] bool has_epoch() const;
   void begin_epoch();
+  /// Throws if the loop would never end.
+  void require_progress() const;
   void end_epoch();
   /// With `for_good`, as after `break`, a rerun skips the loop whatever its goal.
   void close_loop(bool for_good);
+  /// An exception left the loop, which goes on if it is the next to be opened.
+  void suspend_loop();
+  /// Throws if the program never reached the loop in which its checkpoint was taken.
+  void end_program();
 
   /// The program's section, and the epoch.
   [[nodiscard]] std::pair<int, int> place() const { return {section_, record_.epoch}; }
@@ -43,8 +52,8 @@ class Course {
   /// Differs for every pass of every loader.
   [[nodiscard]] std::uint64_t pass_seed(const std::string& loader) const;
 
-  /// The name under which job.once is recorded here.
-  [[nodiscard]] std::string once_key(const std::string& name) const;
+  /// Runs `action` and returns true, unless the record says that it has run.
+  bool once(const std::string& name, const std::function<void()>& action);
 
   [[nodiscard]] double fraction_done() const;
 
@@ -53,13 +62,20 @@ class Course {
   [[nodiscard]] bool at_step_limit() const { return step_limit_ && record_.step >= *step_limit_; }
   [[nodiscard]] bool goal_reached() const;
   [[nodiscard]] double epochs_done() const;
+  void refuse_inside_once(std::string_view what) const;
+  void warn_of_missed_passes();
   void move_record_to(int section);
   void clear_passes();
 
   JobRecord& record_;
   std::optional<std::int64_t> step_limit_;
+  Logger log_;
   std::optional<Goal> goal_;
   int section_ = 0;
+  bool loop_suspended_ = false;
+  std::optional<std::string> running_once_;
+  std::optional<double> done_before_epoch_;  // unset in an epoch that was resumed
+  std::map<std::string, int> passes_ahead_;  // in the checkpoint, and not yet reached again
   std::map<std::string, int> passes_begun_;  // by this process, in this epoch
   bool pass_cut_short_ = false;              // by the step limit, which a rerun may raise
   double last_fraction_ = 0;

@@ -39,10 +39,22 @@ bool Driver::open_pass() {
   }
   // A custom loader may go on to the next epoch without having called end_pass.
   if (pass_place_ != core_.course.place()) {
+    if (state_.dataset_size) refuse_inside_another_pass();
     pass_replayed_ = !core_.course.begin_pass(name_);
     pass_place_ = core_.course.place();
   }
   return !pass_replayed_;
+}
+
+// After a restart the outer pass goes on in its middle, and the inner ones could not be told apart.
+void Driver::refuse_inside_another_pass() const {
+  for (const auto& [id, handle] : core_.drivers) {
+    const auto other = handle.lock();
+    if (other && other->pass_place_ == core_.course.place()) {
+      throw UsageError(fmt::format("loader \"{}\" began a pass before that of loader \"{}\" ended",
+                                   name_, other->name_));
+    }
+  }
 }
 
 std::optional<std::int64_t> Driver::begin_step() {
@@ -169,6 +181,7 @@ bool Driver::conclude(const Reduction& reduction) {
   reduction_ = reduction;
   core_.hurry = reduction.flagged;
   if (reduction.weight == 0) {
+    core_.job_log.warn("step {}: every weight is 0, so the update is skipped", step_number_);
     core_.roll_back();
     return false;
   }
@@ -245,7 +258,6 @@ void Driver::commit() {
   stage_ = Stage::kCommitted;
   warmed_up_ = true;
   core_.phase = Phase::kBetweenSteps;
-  core_.states.note_caught_up();
   core_.memory_guard.complete_step();
   core_.note_step_time(seconds_between(step_began_, now));
   planner_.observe(now);

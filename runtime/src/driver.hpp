@@ -63,6 +63,7 @@ class Driver {
  private:
   enum class Stage { kIdle, kBegun, kComputing, kReduced, kCommitted };
 
+  void refuse_inside_another_pass() const;
   void start_timing(Clock::time_point now);
   void begin_micro_batch();
   void check_gradients(std::span<Gradients* const> gradients);

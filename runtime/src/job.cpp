@@ -71,7 +71,14 @@ Tracked Job::track(const std::string& name, std::function<void(std::ostream&)> s
   core_->check_alive();
   const auto state =
       std::make_shared<TrackedState>(TrackedState{name, std::move(save), std::move(load), options});
+  const bool caught_up = core_->course.caught_up();
+  if (caught_up) core_->states.note_caught_up();
+  const bool had_ended = core_->states.ended().contains(name);
   core_->checkpointer.reserve(name, core_->states.add(state));
+  if (had_ended && !caught_up && !state->restored && !options.optional) {
+    core_->job_log.warn("state \"{}\" starts afresh: its handle had ended before the checkpoint",
+                        name);
+  }
   return {state, state->restored};
 }
 
@@ -89,14 +96,10 @@ detail::LoopRange<const int> Job::effective_epochs(double count) {
 void Job::once(const std::string& name, const std::function<void()>& action) {
   core_->check_alive();
   require_plain_name("the name given to job.once", name);
-  const std::string key = core_->course.once_key(name);
-  if (core_->record.done_once.contains(key)) return;
-  action();
-  core_->record.done_once.insert(key);
-  // After the last loop no other save would record it. Before the first step, states that are
-  // tracked further down would be missing from the checkpoint.
-  if (core_->course.past_a_loop() && core_->phase == Phase::kBetweenSteps) {
-    core_->checkpointer.save(fmt::format("job.once(\"{}\")", name));
+  if (!core_->course.once(name, action)) return;
+  // After the last loop no other save would record it.
+  if (core_->course.at_rest() && core_->phase == Phase::kBetweenSteps) {
+    core_->checkpointer.save_with_ended_states(fmt::format("job.once(\"{}\")", name));
   }
 }
 

@@ -38,7 +38,7 @@ JobCore::JobCore(Settings job_settings, const GroupOptions& launch, std::optiona
       checkpointer(plane, agree_on_settings(plane, settings, directory), std::move(lease), settings,
                    log, record, states, telemetry),
       reducer(plane, settings.network.shared_memory, log),
-      course(record, settings.limit.steps),
+      course(record, settings.limit.steps, job_log),
       profiler(record.profile, plane.num_nodes(), plane.size()),
       memory_guard(directory, plane.rank(), plane.roster().generation, log),
       launched_(launched) {

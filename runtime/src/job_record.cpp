@@ -24,7 +24,7 @@ namespace limber {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(NoiseRecord, grad_sqr_sum, sample_var_sum, weight,
                                                 observations)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(LoaderRecord, dataset_size, passes_done, position,
-                                                effective_samples, shuffle, batch_size,
+                                                effective_samples, section, shuffle, batch_size,
                                                 initial_batch_size, reference_batch_size,
                                                 max_batch_size, max_local_batch_size, noise)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(JobRecord, seed, step, samples, progress, epoch,

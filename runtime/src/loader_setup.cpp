@@ -86,6 +86,12 @@ LoaderRecord& set_up_loader(JobCore& core, const std::string& name, const Loader
               fmt::format("be what it was earlier in the job, {}", text_of(state.dataset_size)));
   checks.rule(state.position == 0 || state.shuffle == options.shuffle, "shuffle", options.shuffle,
               "stay as it was until the pass has ended");
+  if (!fresh && state.reference_batch_size != reference) {
+    core.job_log.warn(
+        "loader \"{}\": the reference batch was {} and is now {}, which changes step.lr_factor(); "
+        "set reference_batch_size to keep it",
+        name, state.reference_batch_size, reference);
+  }
   state.dataset_size = dataset_size;
   state.shuffle = options.shuffle;
   state.initial_batch_size = initial;

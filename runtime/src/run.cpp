@@ -54,6 +54,8 @@ int train(JobCore& core, const std::function<void(Job&)>& trainer) {
     Job job(core);
     trainer(job);
     core.check_alive();
+    core.course.end_program();
+    core.checkpointer.warn_of_unsaved_steps();
     // The trainer's objects are gone, so nothing may be saved from here on.
     core.plane.on_failure({});
     core.plane.expect_departures();

@@ -1,11 +1,22 @@
 #include "state_registry.hpp"
 
+#include <nlohmann/json.hpp>
+
 #include "limber/base/internal/check.hpp"
 #include "names.hpp"
 
 namespace limber {
+namespace {
+
+// Lists the ended states, so that a restart on its way past them does not miss them.
+constexpr const char* kEndedStates = "limber.ended";
+
+}  // namespace
 
 void StateRegistry::resume_from(StateBytes saved) {
+  if (const auto ended = saved.extract(kEndedStates)) {
+    ended_before_ = nlohmann::json::parse(ended.mapped());
+  }
   unclaimed_ = std::move(saved);
   catching_up_ = true;
 }
@@ -21,15 +32,16 @@ std::string StateRegistry::add(const std::shared_ptr<TrackedState>& state) {
 
   std::string bytes;
   const std::string tag = fmt::format("job.track(\"{}\")", name);
+  const bool may_lack =
+      ended_before_.erase(name) > 0 || earlier != states_.end() || state->options.optional;
   if (const auto saved = unclaimed_.find(name); saved != unclaimed_.end()) {
     plane_.barrier(tag);
     state->read(saved->second);
     bytes = std::move(unclaimed_.extract(saved).mapped());
     state->restored = true;
-  } else if (catching_up_ && earlier == states_.end() && !state->options.optional) {
+  } else if (catching_up_ && !may_lack) {
     throw UsageError(fmt::format(
-        "the checkpoint has no state \"{}\"; if it is new, track it with {{.optional = true}} "
-        "(a state is saved only while its handle lives)",
+        "the checkpoint has no state \"{}\"; if it is new, track it with {{.optional = true}}",
         name));
   } else {
     if (plane_.rank() == 0) state->write(bytes);
@@ -53,6 +65,16 @@ void StateRegistry::write_all(StateBytes& states) const {
   for (const auto& [name, handle] : states_) {
     if (const auto state = handle.lock()) state->write(states[name] = std::move(reusable[name]));
   }
+  if (const auto names = ended(); !names.empty())
+    states[kEndedStates] = nlohmann::json(names).dump();
+}
+
+std::set<std::string> StateRegistry::ended() const {
+  std::set<std::string> names = ended_before_;
+  for (const auto& [name, handle] : states_) {
+    if (handle.expired()) names.insert(name);
+  }
+  return names;
 }
 
 void StateRegistry::copy_for_rollback() {

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 
 #include "limber/collective/internal/control_plane.hpp"
@@ -27,6 +28,9 @@ class StateRegistry {
   /// Overwrites `states`, reusing its strings.
   void write_all(StateBytes& states) const;
 
+  /// The states whose handles have ended, in this launch or before it.
+  [[nodiscard]] std::set<std::string> ended() const;
+
   void copy_for_rollback();
   void roll_back();
 
@@ -34,6 +38,7 @@ class StateRegistry {
   ControlPlane& plane_;
   std::map<std::string, std::weak_ptr<TrackedState>> states_;
   StateBytes unclaimed_;
+  std::set<std::string> ended_before_;
   bool catching_up_ = false;
   bool any_rollback_ = false;
 };

@@ -1,6 +1,7 @@
 #include "limber/runtime/step.hpp"
 
 #include "driver.hpp"
+#include "limber/base/error.hpp"
 
 namespace limber {
 
@@ -49,6 +50,11 @@ double Step::gain() const {
 }
 
 void Step::commit() {
+  if (!driver_->state().dataset_size) {
+    throw UsageError(
+        "step.commit is not for a StepDriver, since the job could save before the cursor has "
+        "moved; evaluate after the loop over micro-batches");
+  }
   driver_->commit();
 }
 

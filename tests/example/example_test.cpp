@@ -58,21 +58,24 @@ TEST_F(FashionMnist, ReachesItAdaptingTooThroughAResize) {
   EXPECT_LT(result.at("steps").get<int>(), 5 * 60000 / 32);
 }
 
-TEST_F(FashionMnist, EndsWithTheSameWeightsAfterFivePreemptions) {
-  const Arguments flags{"--epochs",     "6",  "--train-samples",        "2000",
+TEST_F(FashionMnist, EndsWithTheSameWeightsAfterPreemptionsFromOutside) {
+  const Arguments flags{"--epochs",     "10", "--train-samples",        "2000",
                         "--batch-size", "50", "--max-local-batch-size", "16"};
   const auto unbroken = train(command("unbroken", 2, flags));
-  for (int launch = 0; launch < 5; ++launch) {
+  int preemptions = 0;
+  for (int status = 143; status == 143 && preemptions < 5;) {
     Process trainer(command("broken", 2, flags));
     trainer.await_output("accuracy");
     trainer.signal(SIGTERM);
-    ASSERT_THAT(trainer.wait(), testing::AnyOf(143, 0))
-        << trainer.err();  // it may be quicker than us
+    status = trainer.wait();
+    ASSERT_THAT(status, testing::AnyOf(143, 0)) << trainer.err();  // it may be quicker than us
+    if (status == 143) ++preemptions;
   }
+  EXPECT_GE(preemptions, 2);
   const auto resumed = train(command("broken", 2, flags));
   EXPECT_EQ(resumed.at("weights_hash"), unbroken.at("weights_hash"));
   EXPECT_EQ(resumed.at("accuracy"), unbroken.at("accuracy"));
-  EXPECT_EQ(resumed.at("samples"), 12000);
+  EXPECT_EQ(resumed.at("samples"), 20000);
 }
 
 TEST_F(FashionMnist, RefusesBadArgumentsAndData) {

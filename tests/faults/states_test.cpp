@@ -91,10 +91,12 @@ TEST_F(States, OneWhoseHandleEndedIsNoLongerSaved) {
     };
   };
   ASSERT_TRUE(start(2, warm_up_then_train({})).all_exit_with(0));
-  Cluster refused = start(2, warm_up_then_train({}));
-  EXPECT_TRUE(refused.all_exit_with(2));
-  EXPECT_THAT(refused[0].err(), HasSubstr("only while its handle lives"));
-  EXPECT_TRUE(start(2, warm_up_then_train({.optional = true})).all_exit_with(0));
+  Cluster rerun = start(2, warm_up_then_train({}));
+  EXPECT_TRUE(rerun.all_exit_with(0));
+  EXPECT_THAT(rerun[0].err(), HasSubstr("state \"warm-up\" starts afresh"));
+  Cluster quiet = start(2, warm_up_then_train({.optional = true}));
+  EXPECT_TRUE(quiet.all_exit_with(0));
+  EXPECT_THAT(quiet[0].err(), testing::Not(HasSubstr("starts afresh")));
 }
 
 TEST_F(States, OneOfAnotherTypeIsNamed) {

@@ -39,6 +39,11 @@ TEST_F(Adaptation, SwitchesAllRanksAndTheirPrefetchersAtOneStepInTheMiddleOfAnEp
   EXPECT_THAT(output, HasSubstr("predicted gain"));
 }
 
+TEST_F(Adaptation, BeginsAtTwoSamplesSoThatALoneReplicaCanMeasureNoise) {
+  ASSERT_TRUE(launch(1, 0, {.samples = 200, .loader = {.batch_size = 1, .max_batch_size = 8}}));
+  EXPECT_GT(saved().loaders.begin()->second.noise.observations, 0);
+}
+
 // Yields 0, 1, 2 … and does not say beforehand when it will end.
 std::vector<std::int64_t> read_stream(std::int64_t cursor, std::int64_t count, std::int64_t end) {
   std::vector<std::int64_t> records(std::clamp<std::int64_t>(end - cursor, 0, count));

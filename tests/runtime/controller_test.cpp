@@ -18,6 +18,7 @@ struct World {
   double sample_seconds = 0.0001;
   double sync_seconds = 0.005;
   double noise_scale = 3000;  // in samples
+  double grad_sqr = 1;        // as estimated
   double jitter = 0.03;
   int replicas = 2;
   BatchLimits limits{32, 32, 65536};
@@ -57,7 +58,7 @@ class Simulation {
             Seconds(jitter * (compute_time(split) + (last ? sync_time() : 0))));
         profiler.commit(last ? StepKind::kOptimizer : StepKind::kAccumulation, now_);
       }
-      loader_.noise = {1, world.noise_scale, 1, step_ + 1};
+      loader_.noise = {world.grad_sqr, world.noise_scale, 1, step_ + 1};
       controller_->observe(split, now_);
       apply(controller_->take_decision());
     }
@@ -166,6 +167,19 @@ TEST(Controller, AdaptsEvenIfEveryLaunchIsOnlyAFewStepsLong) {
     job.restart();
   }
   EXPECT_GT(job.quality(), 0.93) << job.split.batch_size;
+}
+
+TEST(Controller, DoesNotKeepDoublingThroughLaunchesThatMeasureNothing) {
+  Simulation job({});
+  job.run(10);
+  for (int launch = 0; launch < 5; ++launch) job.restart();
+  EXPECT_EQ(job.split.batch_size, 64);
+}
+
+TEST(Controller, WaitsWhileTheGradientIsLostInItsNoise) {
+  Simulation job({.grad_sqr = -0.1});
+  job.run(200);
+  EXPECT_TRUE(job.changes.empty());
 }
 
 TEST(Controller, DecidesAtOnceAfterARestartOnMoreReplicas) {

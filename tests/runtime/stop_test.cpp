@@ -163,6 +163,7 @@ TEST_F(Stops, EachSampleCountsOnceAcrossStopsAtTheEdgesOfAnEpoch) {
 TEST_F(Stops, EachSampleCountsOnceForRandomSizesBatchesAndReplicas) {
   std::mt19937 random(3);
   const auto from_1_to = [&](std::int64_t most) { return 1 + static_cast<int>(random() % most); };
+  int stops = 0;
   for (int trial = 0; trial < 15; ++trial) {
     start_another_job();
     LedgerOptions options{.samples = trial == 0 ? 4500 : from_1_to(trial % 2 == 0 ? 8 : 200),
@@ -176,7 +177,9 @@ TEST_F(Stops, EachSampleCountsOnceForRandomSizesBatchesAndReplicas) {
       const LedgerOptions stopping =
           signalled(options, from_1_to(replicas) - 1, Place::kBackward, from_1_to(12));
       // The job may well finish before the signal.
-      if (!launch(replicas, 143, stopping)) {
+      if (launch(replicas, 143, stopping)) {
+        ++stops;
+      } else {
         ASSERT_THAT(output, HasSubstr("weights_hash")) << "trial " << trial;
       }
     }
@@ -184,6 +187,7 @@ TEST_F(Stops, EachSampleCountsOnceForRandomSizesBatchesAndReplicas) {
     EXPECT_THAT(output,
                 HasSubstr(fmt::format(R"("samples": {0}, "applied": {0})", 3 * options.samples)));
   }
+  EXPECT_GE(stops, 15);
 }
 
 }  // namespace

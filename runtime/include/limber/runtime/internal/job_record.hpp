@@ -30,6 +30,7 @@ struct LoaderRecord {
   int passes_done = 0;                       ///< In the job's current epoch.
   std::int64_t position = 0;                 ///< Samples used in the current pass.
   double effective_samples = 0;              ///< Progress, in samples at the reference batch.
+  std::optional<int> section;                ///< Of the program, in which its last pass began.
 
   bool shuffle = true;
   std::int64_t batch_size = 0;  ///< The last chosen.
