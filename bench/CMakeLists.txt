@@ -16,7 +16,7 @@ endif()
 if(LIMBER_BUILD_TESTS)
   foreach(name adapt checkpoint fit growth launch network overhead reduce step)
     add_test(NAME Benchmark.${name} COMMAND ${PROJECT_SOURCE_DIR}/scripts/bench ${name} --tiny)
-    set_tests_properties(Benchmark.${name} PROPERTIES TIMEOUT 600 LABELS bench
+    set_tests_properties(Benchmark.${name} PROPERTIES TIMEOUT 600 LABELS bench SKIP_RETURN_CODE 77
                          ENVIRONMENT BENCH_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
   endforeach()
 endif()
