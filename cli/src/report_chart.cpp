@@ -52,11 +52,13 @@ Axis axis_over(double low, double high) {
 }
 
 // Averages the dots that fall on one unit of width.
-std::vector<Chart::Dot> thinned(const std::vector<Chart::Dot>& dots, const Axis& x_axis) {
+std::vector<Chart::Dot> thinned(const std::vector<Chart::Dot>& dots, const Axis& x_axis,
+                                bool logarithmic) {
   std::vector<Chart::Dot> result;
   double column = -1;
   double count = 0;
-  for (const Chart::Dot& dot : dots) {
+  for (Chart::Dot dot : dots) {
+    if (logarithmic) dot.y = std::log10(dot.y);
     if (!(std::abs(dot.y) < kLargest && dot.x >= 0 && dot.x <= x_axis.high)) continue;
     if (const double own = std::floor(x_axis.share(dot.x) * (kRight - kLeft)); own > column) {
       column = own;
@@ -95,7 +97,7 @@ std::string render_chart(const Chart& chart) {
   double low = 0;
   double high = 0;
   for (const Chart::Line& line : chart.lines) {
-    std::vector<Chart::Dot> dots = thinned(line.dots, x_axis);
+    std::vector<Chart::Dot> dots = thinned(line.dots, x_axis, chart.logarithmic);
     for (const Chart::Dot& dot : dots) {
       low = std::min(low, dot.y);
       high = std::max(high, dot.y);
@@ -107,7 +109,8 @@ std::string render_chart(const Chart& chart) {
         "<figure><figcaption>{}</figcaption><p class=muted>Not measured yet.</p></figure>\n",
         title);
   }
-  const Axis y_axis = axis_over(1.05 * low, 1.05 * high);
+  Axis y_axis = axis_over(1.05 * low, 1.05 * high);
+  if (chart.logarithmic) y_axis.tick = std::ceil(y_axis.tick);
   const auto x_of = [&](double x) { return kLeft + x_axis.share(x) * (kRight - kLeft); };
   const auto y_of = [&](double y) { return kBottom - y_axis.share(y) * (kBottom - kTop); };
 
@@ -117,7 +120,7 @@ std::string render_chart(const Chart& chart) {
   for (const double y : y_axis.ticks()) {
     svg += fmt::format(
         R"(<path class="grid" d="M{0} {1:.1f}H{2}"/><text x="{3}" y="{1:.1f}" dy="4" text-anchor="end">{4}</text>)",
-        kLeft, y_of(y), kRight, kLeft - 6, quantity_text(y));
+        kLeft, y_of(y), kRight, kLeft - 6, quantity_text(chart.logarithmic ? std::pow(10, y) : y));
   }
   const auto centred = [](double x, double y, const std::string& text) {
     return fmt::format(R"(<text x="{:.1f}" y="{}" text-anchor="middle">{}</text>)", x, y, text);

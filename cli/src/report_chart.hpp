@@ -26,7 +26,8 @@ struct Chart {
 
   std::string title;
   std::string x_label;
-  double x_max = 0;  ///< The axis starts at 0.
+  double x_max = 0;          ///< The axis starts at 0.
+  bool logarithmic = false;  ///< The y axis.
   std::vector<Line> lines;
   std::vector<Launch> launches;
 };

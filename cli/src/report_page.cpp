@@ -95,8 +95,8 @@ std::string summary(const ReportData& data) {
 }
 
 // The launches stand side by side, since a day in a queue would squeeze the curves to nothing.
-std::string curve(const ReportData& data, const std::string& title,
-                  const std::function<std::optional<double>(const Point&)>& value_in) {
+Chart curve(const ReportData& data, const std::string& title,
+            const std::function<std::optional<double>(const Point&)>& value_in) {
   double total = 0;
   for (const LaunchHistory& launch : data.launches) total += end_of(launch) - launch.time;
   const auto [unit, unit_name] = total < 300     ? std::pair(1.0, "seconds")
@@ -120,7 +120,7 @@ std::string curve(const ReportData& data, const std::string& title,
     before += end_of(launch) - launch.time;
     last_heard = end_of(launch);
   }
-  return render_chart(chart);
+  return chart;
 }
 
 std::string own_curves(const ReportData& data) {
@@ -128,10 +128,12 @@ std::string own_curves(const ReportData& data) {
   for (const auto& entry : {std::pair{"batch_size", "Batch size"},
                             {"noise_scale", "Gradient noise scale, in samples"},
                             {"goodput", "Goodput, in useful samples a second"}}) {
-    charts += curve(data, entry.second, [&](const Point& point) {
+    Chart chart = curve(data, entry.second, [&](const Point& point) {
       const auto found = point.values.find(entry.first);
       return found == point.values.end() ? std::nullopt : std::optional(found->second);
     });
+    chart.logarithmic = entry.first == std::string_view("noise_scale");  // it grows a thousandfold
+    charts += render_chart(chart);
   }
   return fmt::format("<div class=charts>{}</div>{}", charts,
                      data.launches.size() > 1
@@ -154,10 +156,10 @@ std::string trainer_curves(const ReportData& data) {
   }
   std::string charts;
   for (const std::string& name : names) {
-    charts += curve(data, name, [&](const Point& point) {
+    charts += render_chart(curve(data, name, [&](const Point& point) {
       const auto found = point.scalars.find(name);
       return found == point.scalars.end() ? std::nullopt : std::optional(found->second.value);
-    });
+    }));
   }
   return section("scalars", "The trainer's scalars",
                  fmt::format("<div class=charts>{}</div>{}", charts, more));

@@ -283,6 +283,7 @@ class Reader {
         apply_table(*node.as_table(), key + ".", path);
       } else {
         std::vector<std::string> keys;
+        keys.reserve(fields_.size());
         for (const auto& known : fields_) keys.push_back(known.first);
         throw UsageError(
             fmt::format("{}: unknown key {}; did you mean {}?", place, key, nearest(key, keys)));

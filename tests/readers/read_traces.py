@@ -9,6 +9,5 @@ for folder in sys.argv[1:]:
     traces = TraceAnalysis(trace_dir=folder, include_last_profiler_step=True).t
     symbols = traces.symbol_table.get_sym_table()
     for rank, spans in sorted(traces.get_all_traces().items()):
-        names = [symbols[name] for name in spans["name"]]
-        reduced = [step for name, step in zip(names, spans["iteration"]) if name == "reduce"]
+        reduced = spans["iteration"][spans["name"] == symbols.index("reduce")]
         print(f"{Path(folder).name}, rank {rank}: reductions in steps", *sorted(reduced))

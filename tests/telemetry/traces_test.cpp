@@ -239,11 +239,11 @@ TEST_F(Snapshots, FollowAWindowAcrossAStopOnAllRanksIfAsked) {
 }
 
 TEST_F(Snapshots, AreTakenWhenMemoryRunsOutWhileTheTrainersObjectsLive) {
-  const auto failing_with = [](auto error) -> Trainer {
+  const auto failing_with = []<class Failure>(const Failure& error) -> Trainer {
     return [error](Job& job) {
       const auto cache = job.watch_memory("cache", [] { return 42; });
       walk(5, [error](Job& /*job*/, std::int64_t step) {
-        if (step == 3) throw decltype(error)(error);
+        if (step == 3) throw Failure(error);
       })(job);
     };
   };
