@@ -9,6 +9,7 @@
 #include "claim.hpp"
 #include "layout.hpp"
 #include "limber/base/internal/check.hpp"
+#include "limber/base/internal/files.hpp"
 #include "pulse.hpp"
 
 namespace limber {
@@ -23,6 +24,8 @@ constexpr auto kPollInterval = std::chrono::milliseconds(2);
 constexpr Seconds kBriefSilence{1};
 
 constexpr const char* kMembersFile = "members.lock";
+/// Tells apart two launches that have one generation, because the directory was deleted between.
+constexpr const char* kIdentityFile = "identity";
 constexpr const char* kRetiredFolder = "retired";
 
 /// How long a launch must have been watched, without a sign of life, before it is succeeded.
@@ -81,6 +84,11 @@ void await_end_of(const Path& job_directory, std::uint64_t generation, Seconds t
   }
 }
 
+void furnish_generation(const Path& folder) {
+  Pulse::write(folder, "0");
+  replace_file(folder / kIdentityFile, checkpoint::unique_name("launch"), {.durable = false});
+}
+
 /// The fence: from here on, no rename of an earlier generation can succeed.
 void retire_earlier_generations(const Path& job_directory, std::uint64_t generation) {
   FileSystem& files = FileSystem::real();
@@ -107,6 +115,7 @@ class Lease::Keeper {
       : job_directory_(std::move(job_directory)),
         folder_(checkpoint::generation_folder(job_directory_, generation)),
         generation_(generation),
+        identity_(read_small_file(folder_ / kIdentityFile)),
         lock_(std::move(lock)),
         role_(role),
         thread_([this] { keep(); }) {}
@@ -123,7 +132,19 @@ class Lease::Keeper {
   [[nodiscard]] std::uint64_t generation() const { return generation_; }
   [[nodiscard]] bool lost() const { return lost_.load(std::memory_order_relaxed); }
 
+  void require_held() const {
+    checkpoint::require_current(FileSystem::real(), job_directory_, generation_);
+    if (!replaced()) return;
+    throw LeaseLost(fmt::format("{} was deleted, and a later launch has taken its place",
+                                job_directory_.string()));
+  }
+
  private:
+  [[nodiscard]] bool replaced() const {
+    const auto identity = read_small_file(folder_ / kIdentityFile);
+    return identity && identity_ && identity != identity_;
+  }
+
   void keep() {
     // What a killed launch left may be large, so acquire() does not wait for its removal.
     if (role_ == Role::kHolder) FileSystem::real().discard(folder_ / kRetiredFolder);
@@ -140,7 +161,7 @@ class Lease::Keeper {
   void renew(std::string_view beat) {
     try {
       const auto generations = checkpoint::list_generations(FileSystem::real(), job_directory_);
-      if (!generations.empty() && std::ranges::max(generations) > generation_) {
+      if ((!generations.empty() && std::ranges::max(generations) > generation_) || replaced()) {
         lost_ = true;
       } else if (role_ == Role::kHolder) {
         Pulse::write(folder_, beat);
@@ -153,6 +174,7 @@ class Lease::Keeper {
   const Path job_directory_;
   const Path folder_;
   const std::uint64_t generation_;
+  const std::optional<std::string> identity_;
   const FileLock lock_;
   const Role role_;
   std::atomic<bool> lost_ = false;
@@ -176,7 +198,7 @@ Lease Lease::acquire(const Path& job_directory, Seconds timeout, const Logger& l
     await_end_of(directory, previous, timeout, logger, cancelled);
     const std::uint64_t generation = previous + 1;
     auto lock = checkpoint::try_claim(checkpoint::generation_folder(directory, generation),
-                                      [](const Path& folder) { Pulse::write(folder, "0"); });
+                                      furnish_generation);
     // The name is also free if it was used and retired while this process was frozen.
     if (!lock || checkpoint::latest_generation(files, directory) != generation) continue;
     retire_earlier_generations(directory, generation);
@@ -228,6 +250,10 @@ Lease::~Lease() = default;
 
 std::uint64_t Lease::generation() const {
   return keeper_->generation();
+}
+
+void Lease::require_held() const {
+  keeper_->require_held();
 }
 
 bool Lease::lost() const {

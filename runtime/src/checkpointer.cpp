@@ -154,6 +154,7 @@ void Checkpointer::save_now(const std::set<std::string>& kept_from_last) {
   std::string record = encode_job_record(record_);
   if (record == durable_record_) return;
   const Telemetry::Interlude timed(telemetry_, Activity::kCheckpoint, "checkpoint");
+  lease_->require_held();
   Snapshot snapshot = take_snapshot();
   if (auto last = kept_from_last.empty() ? std::nullopt : store_->load_newest()) {
     for (const std::string& name : kept_from_last)
@@ -176,6 +177,7 @@ std::optional<std::int64_t> Checkpointer::rescue() {
   if (!store_ || (!resumed_ && record_.step == 0)) return std::nullopt;
   if (encode_job_record(record_) == durable_record_) return record_.step;
   const Telemetry::Interlude timed(telemetry_, Activity::kCheckpoint, "checkpoint");
+  lease_->require_held();
   const auto save_own_state = [this] {
     if (!saver_) start_saver();
     saver_->save(take_snapshot());

@@ -58,6 +58,33 @@ TEST_F(Launches, ARankThatWakesLateCannotDisturbTheNextLaunch) {
   EXPECT_TRUE(successor.all_exit_with(0));
 }
 
+TEST_F(Launches, AJobWhoseDirectoryWasDeletedLeavesItsSuccessorAlone) {
+  const std::filesystem::path resume = scratch / "resume";
+  // Training on, stopping and losing a peer each lead to a different kind of save.
+  for (const int signal : {0, SIGTERM, SIGKILL}) {
+    directory = scratch / std::to_string(signal);
+    std::filesystem::remove(resume);
+    const auto pause = [&](const Moment& moment) {
+      at(Place::kBackward, 1, 20, [&] {
+        std::filesystem::rename(directory, directory.string() + ".old");
+        std::puts("deleted");
+        std::fflush(stdout);
+        await_file(resume);
+        std::raise(signal);
+      })(moment);
+    };
+    Cluster old = start(2, {.epochs = 100'000, .at = pause});
+    old[1].await_output("deleted");
+    train_until(5);
+    const auto before = saved_files();
+    write_file(resume, "");
+    EXPECT_EQ(old[0].wait(), 1);
+    EXPECT_THAT(old[0].err(), HasSubstr("a later launch has taken"));
+    old[1].wait();
+    EXPECT_EQ(saved_files(), before);
+  }
+}
+
 TEST_F(Launches, ARankWithAnotherLaunchIdCannotJoin) {
   Process host = start_rank(0, 2, {{"LIMBER_LAUNCH_ID", "new"}});
   await_file(directory / "rendezvous.json");

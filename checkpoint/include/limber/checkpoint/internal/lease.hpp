@@ -40,8 +40,10 @@ class Lease {
 
   [[nodiscard]] std::uint64_t generation() const;
 
-  /// Whether a later generation has been seen. An atomic read.
+  /// Whether a later launch has been seen. An atomic read.
   [[nodiscard]] bool lost() const;
+  /// Looks at the directory now, and throws LeaseLost if a later launch has it.
+  void require_held() const;
 
  private:
   class Keeper;
