@@ -1,0 +1,110 @@
+#pragma once
+
+// The LibTorch adapter: CMake target limber::torch. Include LibTorch's own headers beside it.
+
+#include <array>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "limber/limber.hpp"
+
+namespace at {
+class Tensor;
+}
+namespace torch::nn {
+class Module;
+}
+namespace torch::optim {
+class LRScheduler;
+class Optimizer;
+}  // namespace torch::optim
+
+namespace limber {
+
+struct TorchOptions {
+  /// Its count of steps is then saved with the optimizer. It must outlive the TorchModel.
+  torch::optim::LRScheduler* scheduler = nullptr;
+  /// A bucket of gradients is closed once it holds this much.
+  std::size_t bucket_bytes = std::size_t{4} << 20;
+  /// Whether buckets are reduced while backward still runs. Unset, they are on a GPU, across nodes,
+  /// and on a node with a spare core for each rank. It never changes the result.
+  std::optional<bool> overlap;
+  /// Measures gradient noise as Adam, AdamW and RMSprop see it: divided by the second moment.
+  bool precondition = true;
+};
+
+/// Makes a module and its optimizer (SGD, Adam, AdamW or RMSprop) data-parallel and elastic.
+///
+/// Before each micro-batch of any loader it clears the gradients and seeds LibTorch's generator
+/// from `step.seed()`. After each optimizer step the module's buffers are equal on all ranks.
+class TorchModel {
+ public:
+  /// Collective. Restores both from the checkpoint, or from rank 0 in a fresh job, as the states
+  /// `name` and `name.optimizer`. Both must outlive it, and the module must be on its device.
+  TorchModel(Job& job, const std::string& name, torch::nn::Module& module,
+             torch::optim::Optimizer& optimizer, const TorchOptions& options = {});
+  TorchModel(TorchModel&&) noexcept = default;
+  TorchModel& operator=(TorchModel&&) noexcept = default;
+
+  /// Collective. `loss.backward()` and reduce() in one, which lets them overlap. `loss` is the
+  /// micro-batch's mean.
+  [[nodiscard]] bool backward(Step& step, const at::Tensor& loss);
+
+  /// Collective. The micro-batch's `step.reduce`, after backward passes of your own, with any other
+  /// models that the step updates. True means that each parameter's grad() is the global batch's
+  /// mean, or undefined if no rank used the parameter: clip them if you wish, then call update().
+  template <std::same_as<TorchModel>... More>
+  [[nodiscard]] bool reduce(Step& step, More&... more) {
+    return reduce_together(step, std::array{this, &more...});
+  }
+
+  /// `optimizer.step()`, with each learning rate multiplied by `step.lr_factor()` meanwhile.
+  void update(const Step& step);
+
+ private:
+  static bool reduce_together(Step& step, std::span<TorchModel* const> models);
+
+  class Impl;
+  std::shared_ptr<Impl> impl_;
+};
+
+namespace detail {
+void seed_torch_on_host(std::uint64_t seed);
+}
+
+/// A torch::data dataset as a limber::Dataset, whose batch is what get_batch returns. Random
+/// transforms are seeded from the batch's position, unless prefetch threads run them.
+template <class Source>
+class TorchDataset {
+ public:
+  static_assert(!Source::is_stateful, "a stateful dataset has no indices; use a StepDriver");
+
+  explicit TorchDataset(Source source) : source_(std::move(source)) {
+    if (!source_.size()) throw UsageError("a TorchDataset needs a dataset whose size is known");
+  }
+
+  [[nodiscard]] std::int64_t size() const { return static_cast<std::int64_t>(*source_.size()); }
+
+  auto fetch(const FetchRequest& request) {
+    // LibTorch has one generator for all threads, and the training thread's dropout depends on it.
+    if (std::this_thread::get_id() == trainer_ && !request.seeds.empty()) {
+      detail::seed_torch_on_host(request.seeds.front());
+    }
+    return source_.get_batch(
+        std::vector<std::size_t>(request.indices.begin(), request.indices.end()));
+  }
+
+ private:
+  Source source_;
+  std::thread::id trainer_ = std::this_thread::get_id();
+};
+
+}  // namespace limber

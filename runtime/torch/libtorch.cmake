@@ -1,0 +1,61 @@
+# Finds LibTorch without TorchConfig.cmake, which would bring its prefix's fmt and protobuf along.
+
+# Sets LIMBER_TORCH_ROOT to the folder that holds LibTorch's include/ and lib/, if there is one.
+# Call it before looking for other packages.
+macro(limber_locate_libtorch)
+  set(limber_torch_hints ${LIMBER_TORCH_PREFIX} $ENV{LIMBER_TORCH_PREFIX} ${Torch_ROOT})
+  if(Torch_DIR)
+    list(APPEND limber_torch_hints ${Torch_DIR}/../../..)
+  endif()
+  string(REPLACE ":" ";" limber_path_variable "$ENV{CMAKE_PREFIX_PATH}")
+  foreach(limber_prefix IN LISTS CMAKE_PREFIX_PATH limber_path_variable)
+    # torch.utils.cmake_prefix_path names share/cmake.
+    list(APPEND limber_torch_hints ${limber_prefix} ${limber_prefix}/../..)
+  endforeach()
+  find_path(LIMBER_TORCH_ROOT lib/libtorch_cpu.so PATHS ${limber_torch_hints} NO_DEFAULT_PATH
+            DOC "LibTorch's prefix")
+
+  # A conda prefix has a fmt of its own, which another prefix's spdlog cannot use.
+  if(EXISTS ${LIMBER_TORCH_ROOT}/lib/cmake/fmt AND NOT EXISTS ${LIMBER_TORCH_ROOT}/include/spdlog)
+    cmake_path(SET limber_prefix NORMALIZE ${LIMBER_TORCH_ROOT})
+    string(REGEX REPLACE "/$" "" limber_prefix ${limber_prefix})
+    list(APPEND CMAKE_IGNORE_PREFIX_PATH ${limber_prefix})
+  endif()
+endmacro()
+
+# Declares limber::libtorch from LIMBER_TORCH_ROOT. Needs the targets gloo and fmt::fmt.
+function(limber_import_libtorch)
+  set(root ${LIMBER_TORCH_ROOT})
+
+  # Only LibTorch's own headers, and the fmt that Limber was built with rather than the prefix's.
+  set(headers ${CMAKE_CURRENT_BINARY_DIR}/libtorch-include)
+  file(MAKE_DIRECTORY ${headers})
+  foreach(folder ATen c10 caffe2 torch)
+    file(CREATE_LINK ${root}/include/${folder} ${headers}/${folder} SYMBOLIC)
+  endforeach()
+  get_target_property(fmt_headers fmt::fmt INTERFACE_INCLUDE_DIRECTORIES)
+  list(GET fmt_headers 0 fmt_headers)
+  file(CREATE_LINK ${fmt_headers}/fmt ${headers}/fmt SYMBOLIC)
+
+  # As options, these precede all libraries whatever order a program lists them in. The first
+  # library to define a symbol wins, and Gloo must beat the newer copy inside libtorch_cpu.
+  get_target_property(gloo_library gloo LOCATION)
+  set(first ${gloo_library} ${root}/lib/libtorch_cpu.so ${root}/lib/libc10.so
+            ${root}/lib/libtorch.so)
+  list(JOIN first "," first)
+
+  add_library(limber::libtorch INTERFACE IMPORTED GLOBAL)
+  target_include_directories(limber::libtorch
+                             INTERFACE ${headers} ${headers}/torch/csrc/api/include)
+  target_link_options(limber::libtorch INTERFACE
+                      "LINKER:--push-state,--no-as-needed,${first},--pop-state"
+                      "LINKER:-rpath,${root}/lib"
+                      "LINKER:--allow-shlib-undefined") # it may need its prefix's newer libstdc++
+endfunction()
+
+# Stands in for tests that cannot be built: it is skipped, or fails with LIMBER_REQUIRE_TOOLS=1.
+function(limber_add_missing_torch_test name what)
+  add_test(NAME ${name} COMMAND sh -c [[echo "$0" && test "$LIMBER_REQUIRE_TOOLS" != 1 && exit 77]]
+           "needs ${what}: configure with LIMBER_TORCH_PREFIX=$(scripts/torch-env)")
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 LABELS torch)
+endfunction()

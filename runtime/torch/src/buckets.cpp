@@ -1,0 +1,197 @@
+#include "buckets.hpp"
+
+#include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <algorithm>
+#include <ranges>
+
+#include "job_core.hpp"
+#include "layout.hpp"
+
+namespace limber {
+namespace {
+
+namespace autograd = torch::autograd;
+
+constexpr std::int64_t kAlignment = 32;  // elements
+// Any weighted mean of it is above 0, in bfloat16 too, and its square adds nothing to a norm.
+constexpr float kUsed = 0x1p-80F;
+
+}  // namespace
+
+class Buckets::Hook final : public autograd::PostAccumulateGradHook {
+ public:
+  Hook(Buckets& owner, std::size_t bucket, std::size_t slot)
+      : owner_(owner), bucket_(bucket), slot_(slot) {}
+
+  void operator()(const at::Tensor& /*parameter*/) override {
+    owner_.note_gradient(bucket_, slot_);
+  }
+
+ private:
+  Buckets& owner_;
+  std::size_t bucket_;
+  std::size_t slot_;
+};
+
+Buckets::Buckets(Job& job, std::vector<at::Tensor> parameters, std::size_t bucket_bytes)
+    : core_(core_of(job)), parameters_(std::move(parameters)) {
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+    std::vector<Slot> slots;
+    std::int64_t size = 0;
+    for (const at::Tensor& parameter : std::views::reverse(parameters_)) {
+      if (parameter.scalar_type() != type) continue;
+      slots.push_back({.parameter = parameter, .offset = size});
+      size += divide_up(parameter.numel(), kAlignment) * kAlignment;
+      if (size * c10::elementSize(type) >= bucket_bytes) {
+        add_bucket(job, std::exchange(slots, {}), std::exchange(size, 0));
+      }
+    }
+    if (!slots.empty()) add_bucket(job, std::move(slots), size);
+  }
+  // Last, since the destructor that removes them does not run if a collective throws.
+  for (std::size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
+    for (std::size_t slot = 0; slot < buckets_[bucket].slots.size(); ++slot) {
+      autograd::impl::set_post_acc_grad_hooks(buckets_[bucket].slots[slot].parameter,
+                                              std::make_unique<Hook>(*this, bucket, slot));
+    }
+  }
+}
+
+Buckets::~Buckets() {
+  for (const at::Tensor& parameter : parameters_) {
+    autograd::impl::set_post_acc_grad_hooks(parameter, nullptr);
+  }
+}
+
+void Buckets::add_bucket(Job& job, std::vector<Slot> slots, std::int64_t size) {
+  const at::Tensor first = slots.front().parameter;
+  const FlatGradients flat(job, size + std::ssize(slots), first.scalar_type(), first.device());
+  for (Slot& slot : slots) {
+    const at::Tensor& parameter = slot.parameter;
+    const at::Tensor part = flat.tensor.narrow(0, slot.offset, parameter.numel());
+    // In the parameter's own layout, such as channels-last. Detached, as zero_grad(false) needs.
+    slot.view = (parameter.is_non_overlapping_and_dense()
+                     ? part.as_strided(parameter.sizes(), parameter.strides())
+                     : part.view(parameter.sizes()))
+                    .variable_data();
+  }
+  Bucket& bucket = buckets_.emplace_back(
+      Bucket{.flat = flat, .slots = std::move(slots), .marks = flat.tensor.slice(0, size)});
+  if (first.is_cuda()) return;
+  std::unique_ptr<GradientBuffer>& buffer = core_of(*flat.gradients).buffer;
+  auto early = std::make_unique<EarlyBuffer>(core_.plane, std::move(buffer));
+  bucket.host_buffer = early.get();
+  buffer = std::move(early);
+}
+
+bool Buckets::holds_exactly(std::span<const at::Tensor> parameters) const {
+  return std::ranges::equal(parameters, parameters_, &at::Tensor::is_same);
+}
+
+bool Buckets::is_taken(const at::Tensor& parameter) {
+  return autograd::impl::post_acc_grad_hooks(parameter) != nullptr;
+}
+
+std::span<float> Buckets::norm_factors(const at::Tensor& parameter) {
+  if (norm_factors_.empty()) {
+    for (Bucket& bucket : buckets_) {
+      bucket.norm_factors.resize(bucket.flat.gradients->size());
+      bucket.host_buffer->weigh_norms(bucket.norm_factors);
+      for (const Slot& slot : bucket.slots) {
+        norm_factors_[slot.parameter.unsafeGetTensorImpl()] =
+            std::span(bucket.norm_factors).subspan(slot.offset, slot.view.numel());
+      }
+    }
+  }
+  const auto found = norm_factors_.find(parameter.unsafeGetTensorImpl());
+  return found == norm_factors_.end() ? std::span<float>() : found->second;
+}
+
+void Buckets::Slot::adopt_gradient() const {
+  at::Tensor& gradient = parameter.mutable_grad();
+  if (!gradient.defined() || gradient.is_same(view)) return;
+  const PlainArithmetic plain;
+  view.copy_(gradient.is_sparse() ? gradient.to_dense() : gradient);
+  gradient = view;
+}
+
+bool Buckets::Bucket::all_used() const {
+  return std::ranges::all_of(slots,
+                             [](const Slot& slot) { return slot.parameter.grad().defined(); });
+}
+
+void Buckets::Bucket::complete() const {
+  const PlainArithmetic plain;
+  marks.fill_(kUsed);
+  for (std::int64_t index = 0; index < std::ssize(slots); ++index) {
+    const Slot& slot = slots[index];
+    slot.adopt_gradient();
+    if (slot.parameter.grad().defined()) continue;
+    slot.view.zero_();
+    marks[index].zero_();
+  }
+}
+
+void Buckets::note_gradient(std::size_t bucket, std::size_t slot) {
+  if (bucket < started_) {
+    throw UsageError(
+        "a parameter got a second gradient in one backward pass, after its reduction had begun; "
+        "set TorchOptions::overlap to false");
+  }
+  Slot& arrival = buckets_[bucket].slots[slot];
+  arrival.adopt_gradient();
+  if (!overlap_weight_ || std::exchange(arrival.arrived, true)) return;
+  ++buckets_[bucket].arrivals;
+  start_complete_buckets();
+}
+
+// The last bucket is left to step.reduce, since nothing remains for it to overlap with.
+void Buckets::start_complete_buckets() {
+  for (; started_ + 1 < buckets_.size(); ++started_) {
+    const Bucket& bucket = buckets_[started_];
+    if (bucket.arrivals < bucket.slots.size()) return;
+    bucket.complete();
+    const bool flag = started_ == 0 && core_.has_urgent_vote();
+    if (bucket.host_buffer != nullptr) {
+      bucket.host_buffer->start(thread_, *overlap_weight_, flag);
+    } else {
+      core_of(*bucket.flat.gradients).buffer->queue_reduce(*overlap_weight_, flag);
+    }
+  }
+}
+
+Buckets::Overlap::Overlap(Buckets& buckets, double weight) : buckets_(buckets) {
+  buckets_.overlap_weight_ = weight;
+}
+
+Buckets::Overlap::~Overlap() {
+  buckets_.overlap_weight_.reset();
+  buckets_.started_ = 0;
+  for (Bucket& bucket : buckets_.buckets_) {
+    if (bucket.host_buffer != nullptr) bucket.host_buffer->abandon();
+    bucket.arrivals = 0;
+    for (Slot& slot : bucket.slots) slot.arrived = false;
+  }
+}
+
+void Buckets::collect(std::vector<Gradients*>& list) {
+  for (std::size_t index = 0; index < buckets_.size(); ++index) {
+    if (index >= started_) buckets_[index].complete();
+    list.push_back(buckets_[index].flat.gradients.get());
+  }
+}
+
+void Buckets::publish(bool counted) {
+  for (const Bucket& bucket : buckets_) {
+    if (counted && bucket.all_used()) continue;  // which spares a GPU's host the wait for the marks
+    const at::Tensor marks = bucket.marks.to(at::kCPU, at::kFloat);
+    const float* mark = marks.const_data_ptr<float>();
+    for (const Slot& slot : bucket.slots) {
+      slot.parameter.mutable_grad() = *mark++ > 0 ? slot.view : at::Tensor();
+    }
+  }
+}
+
+}  // namespace limber

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "early_reduction.hpp"
+#include "tensors.hpp"
+
+namespace limber {
+
+struct JobCore;
+
+/// The gradients of a set of parameters, as views into a few Gradients.
+///
+/// A parameter's grad() is the truth: undefined if it is unused so far, and anything that is not
+/// its view, as after zero_grad(), is moved there. So nothing is zeroed in the usual case.
+class Buckets {
+ public:
+  /// Collective. The parameters are distinct and on one device. They are laid out last to first,
+  /// the order in which a backward pass tends to reach them.
+  Buckets(Job& job, std::vector<at::Tensor> parameters, std::size_t bucket_bytes);
+  Buckets(const Buckets&) = delete;
+  Buckets& operator=(const Buckets&) = delete;
+  ~Buckets();
+
+  [[nodiscard]] bool holds_exactly(std::span<const at::Tensor> parameters) const;
+  /// Whether some Buckets hold it.
+  static bool is_taken(const at::Tensor& parameter);
+
+  /// On the host: what the parameter's squares count by in the norms, in its gradient's layout.
+  /// Empty if it is not held. From the first call on, all factors are 0 until they are set.
+  [[nodiscard]] std::span<float> norm_factors(const at::Tensor& parameter);
+
+  /// While it lives, buckets start their reductions in order, as a backward pass completes them.
+  class Overlap {
+   public:
+    Overlap(Buckets& buckets, double weight);
+    Overlap(const Overlap&) = delete;
+    Overlap& operator=(const Overlap&) = delete;
+    ~Overlap();
+
+   private:
+    Buckets& buckets_;
+  };
+
+  /// Completes the micro-batch in every bucket that has not started, and appends all to `list`.
+  void collect(std::vector<Gradients*>& list);
+  /// After the reduction: gives each parameter that any rank used its view, and the others none.
+  /// `counted` says whether this rank's last micro-batch had any weight.
+  void publish(bool counted);
+
+ private:
+  class Hook;
+
+  struct Slot {
+    at::Tensor parameter;
+    std::int64_t offset = 0;
+    at::Tensor view;
+    bool arrived = false;  // in the backward pass that overlaps
+
+    void adopt_gradient() const;
+  };
+
+  struct Bucket {
+    FlatGradients flat;
+    std::vector<Slot> slots;
+    at::Tensor marks;  // follow the gradients; one for each slot, which is not 0 if it is used
+    EarlyBuffer* host_buffer = nullptr;
+    std::vector<float> norm_factors;
+    std::size_t arrivals = 0;
+
+    [[nodiscard]] bool all_used() const;
+    void complete() const;
+  };
+
+  void add_bucket(Job& job, std::vector<Slot> slots, std::int64_t size);
+  void note_gradient(std::size_t bucket, std::size_t slot);
+  void start_complete_buckets();
+
+  JobCore& core_;
+  std::vector<at::Tensor> parameters_;
+  std::vector<Bucket> buckets_;
+  std::unordered_map<const void*, std::span<float>> norm_factors_;  // by parameter
+  std::optional<double> overlap_weight_;
+  std::size_t started_ = 0;
+  ReductionThread thread_;
+};
+
+}  // namespace limber

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <iosfwd>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "limber/torch.hpp"
+
+namespace limber {
+
+/// Every tensor of a module by name, and any parameter that only its optimizer has. A tied one
+/// appears once.
+class ModuleState {
+ public:
+  ModuleState(Job& job, const torch::nn::Module& module, const torch::optim::Optimizer& optimizer)
+      : job_(job), module_(module), optimizer_(optimizer) {}
+
+  [[nodiscard]] std::vector<std::pair<std::string, at::Tensor>> tensors() const;
+  /// Those that are no parameters, and not empty.
+  [[nodiscard]] std::vector<at::Tensor> buffers() const;
+
+  void save(std::ostream& out) const;
+  void load(std::istream& in);
+
+ private:
+  Job& job_;
+  const torch::nn::Module& module_;
+  const torch::optim::Optimizer& optimizer_;
+};
+
+/// An optimizer's learning rates, its state by parameter index, and its scheduler's count. Unlike
+/// LibTorch's own archives, the format holds no address and does not change with its version.
+class OptimizerState {
+ public:
+  /// Throws a UsageError for a kind of optimizer that it cannot save.
+  OptimizerState(Job& job, torch::optim::Optimizer& optimizer,
+                 torch::optim::LRScheduler* scheduler);
+
+  /// Those that require a gradient now, each once.
+  [[nodiscard]] std::vector<at::Tensor> trainable() const;
+  void clear_gradients() const;
+  /// Steps the optimizer with its learning rates multiplied, and puts them back.
+  void step(double lr_factor) const;
+
+  [[nodiscard]] bool has_second_moment() const;
+  /// On the host: sets the factors for the norms of each parameter that has any.
+  void fill_norm_factors(
+      const std::function<std::span<float>(const at::Tensor&)>& factors_of) const;
+
+  void save(std::ostream& out) const;
+  void load(std::istream& in);
+
+ private:
+  [[nodiscard]] std::string outline() const;
+
+  Job& job_;
+  torch::optim::Optimizer& optimizer_;
+  torch::optim::LRScheduler* scheduler_;
+};
+
+}  // namespace limber

@@ -1,0 +1,244 @@
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "agreement.hpp"
+#include "buckets.hpp"
+#include "driver.hpp"
+#include "job_core.hpp"
+#include "limber/base/internal/check.hpp"
+#include "limber/torch.hpp"
+#include "saved_state.hpp"
+#include "shared_buffers.hpp"
+
+// Its header would bring in all of ATen.
+namespace at::autocast {
+TORCH_API void clear_cache();
+}
+
+namespace limber {
+namespace {
+
+void seed_generator(at::Device device, std::uint64_t seed) {
+  at::Generator generator = at::globalContext().defaultGenerator(device);
+  const std::scoped_lock lock(generator.mutex());
+  generator.set_current_seed(seed);
+}
+
+// The host or this rank's GPU.
+at::Device device_of(Job& job, const std::string& name, const ModuleState& module) {
+  const auto tensors = module.tensors();
+  if (tensors.empty() || tensors.front().second.is_cpu()) return at::kCPU;
+  const at::Device device = tensors.front().second.device();
+  const std::string field = fmt::format("the device of model \"{}\"", name);
+  require(device.is_cuda(), field, device.str(), "be the CPU or a CUDA device");
+  const int own = select_gpu(job);
+  require(device.index() == own, field, device.str(),
+          fmt::format("be cuda:{}, which select_gpu returns on this rank", own));
+  return device;
+}
+
+}  // namespace
+
+class TorchModel::Impl final : public StepCompanion {
+ public:
+  Impl(Job& job, const std::string& name, torch::nn::Module& module,
+       torch::optim::Optimizer& optimizer, const TorchOptions& options)
+      : job_(job),
+        core_(core_of(job)),
+        name_(name),
+        bucket_bytes_(options.bucket_bytes),
+        module_(job, module, optimizer),
+        optimizer_(job, optimizer, options.scheduler),
+        device_(device_of(job, name, module_)),
+        overlaps_(options.overlap.value_or(
+            device_.is_cuda() || reduction_thread_pays(core_.plane, at::get_num_threads()))),
+        preconditions_(options.precondition && device_.is_cpu() && optimizer_.has_second_moment()),
+        saved_module_(job.track(name, module_)),
+        saved_optimizer_(job.track(name + ".optimizer", optimizer_)) {
+    if (const auto buffers = module_.buffers(); !buffers.empty()) {
+      buffers_.emplace(job, buffers, device_);
+    }
+    lay_out_gradients();
+  }
+
+  // The module may outlive the job, whose memory the views are in.
+  ~Impl() override { optimizer_.clear_gradients(); }
+
+  bool backward(Step& step, const at::Tensor& loss) {
+    prepare();
+    std::optional<Buckets::Overlap> overlap;
+    if (overlaps_ && step.is_last()) overlap.emplace(*buckets_, driver_->weight());
+    try {
+      const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+      loss.backward();
+    } catch (const GroupFailure&) {
+      core_.plane.raise();  // it was met on autograd's thread for the GPU, which may not save
+    }
+    return reduce(step, std::array{this});
+  }
+
+  // The models have been prepared.
+  static bool reduce(Step& step, std::span<Impl* const> models) {
+    std::vector<Gradients*> gradients;
+    for (Impl* model : models) model->buckets_->collect(gradients);
+    if (!step.reduce(gradients)) return false;
+    for (Impl* model : models) {
+      model->buckets_->publish(model->driver_->weight() > 0);
+      model->stage_ = Stage::kReduced;
+    }
+    return true;
+  }
+
+  // Once for each micro-batch that reduces this model, before any of its buckets starts.
+  void prepare() {
+    core_.check_alive();
+    if (stage_ != Stage::kComputing || core_.phase != Phase::kComputing) {
+      throw UsageError(fmt::format(
+          "model \"{}\" takes one backward or reduce for each micro-batch of a training loop; for "
+          "several losses, call backward on all but the last yourself",
+          name_));
+    }
+    if (device_.is_cuda()) {
+      const c10::impl::VirtualGuardImpl cuda(device_.type());
+      const c10::Stream stream = cuda.getStream(device_);
+      require(stream == cuda.getDefaultStream(device_), "the current CUDA stream", stream.id(),
+              "be the default stream");
+    }
+    if (driver_->micro_number() > 0) {
+      if (buckets_ && buckets_->holds_exactly(optimizer_.trainable())) return;
+      throw UsageError(fmt::format(
+          "the parameters of model \"{}\" that require a gradient changed within step {}", name_,
+          driver_->step_number()));
+    }
+    lay_out_gradients();
+    if (!buckets_) {
+      throw UsageError(fmt::format("no parameter of model \"{}\" requires a gradient", name_));
+    }
+    if (preconditions_) {
+      optimizer_.fill_norm_factors(
+          [this](const at::Tensor& parameter) { return buckets_->norm_factors(parameter); });
+    }
+  }
+
+  void update(const Step& step) {
+    if (stage_ != Stage::kReduced || core_.phase != Phase::kUpdating) {
+      throw UsageError(
+          fmt::format("model \"{}\" takes one update, after its backward or reduce has returned "
+                      "true and before "
+                      "the step commits",
+                      name_));
+    }
+    stage_ = Stage::kIdle;
+    optimizer_.step(step.lr_factor());
+    at::autocast::clear_cache();  // its copies of the weights are stale
+  }
+
+ private:
+  enum class Stage { kIdle, kComputing, kReduced };
+
+  // The layout follows from the trainable parameters alone, so a restart arrives at the same one.
+  void lay_out_gradients() {
+    std::vector<at::Tensor> parameters = optimizer_.trainable();
+    if (buckets_ && buckets_->holds_exactly(parameters)) return;
+    buckets_.reset();
+    if (parameters.empty()) return;
+    for (const auto& [name, tensor] : module_.tensors()) {
+      const auto is_it = [&it = tensor](const at::Tensor& other) { return other.is_same(it); };
+      if (std::ranges::any_of(parameters, is_it)) check_parameter(name, tensor);
+    }
+    buckets_.emplace(job_, std::move(parameters), bucket_bytes_);
+  }
+
+  void check_parameter(const std::string& name, const at::Tensor& parameter) const {
+    const std::string field = fmt::format("{} of model \"{}\"", name, name_);
+    const at::ScalarType type = parameter.scalar_type();
+    require(parameter.device() == device_, field, "on " + parameter.device().str(),
+            "be on " + device_.str());
+    require(type == at::kFloat || (type == at::kBFloat16 && device_.is_cuda()), field,
+            describe(parameter), "be Float, or BFloat16 on a GPU");
+    require(!Buckets::is_taken(parameter), field, "trained by another TorchModel",
+            "belong to one optimizer");
+  }
+
+  void begin_micro_batch(const Driver& driver) override {
+    driver_ = &driver;
+    stage_ = Stage::kComputing;
+    optimizer_.clear_gradients();
+    at::autocast::clear_cache();
+    seed_generator(at::kCPU, driver.seed());
+    if (device_.is_cuda()) seed_generator(device_, driver.seed());
+    if (buffers_) buffers_->begin_micro_batch();
+  }
+
+  void end_micro_batch(const Driver& driver) override {
+    stage_ = Stage::kIdle;
+    if (buffers_) buffers_->end_micro_batch(driver.weight(), driver.is_last());
+  }
+
+  bool reduce(const Driver& driver) override {
+    return !buffers_ || buffers_->reduce(driver.weight());
+  }
+
+  void accept_step() override {
+    if (buffers_) buffers_->accept_step();
+  }
+
+  void roll_back() override {
+    stage_ = Stage::kIdle;
+    if (buffers_) buffers_->roll_back();
+  }
+
+  Job& job_;
+  JobCore& core_;
+  std::string name_;
+  std::size_t bucket_bytes_;
+  ModuleState module_;
+  OptimizerState optimizer_;
+  at::Device device_;
+  bool overlaps_;
+  bool preconditions_;
+  Tracked saved_module_;
+  Tracked saved_optimizer_;
+  std::optional<SharedBuffers> buffers_;
+  std::optional<Buckets> buckets_;
+  const Driver* driver_ = nullptr;  // of the current micro-batch
+  Stage stage_ = Stage::kIdle;
+};
+
+TorchModel::TorchModel(Job& job, const std::string& name, torch::nn::Module& module,
+                       torch::optim::Optimizer& optimizer, const TorchOptions& options) {
+  JobCore& core = core_of(job);
+  core.check_alive();
+  if (core.phase != Phase::kBetweenSteps) {
+    throw UsageError(fmt::format("model \"{}\" was made inside a training step", name));
+  }
+  require(options.bucket_bytes >= 1, "TorchOptions::bucket_bytes", options.bucket_bytes,
+          "be at least 1");
+  require_same_on_all_ranks(core.plane, "TorchOptions",
+                            {{"bucket_bytes", std::to_string(options.bucket_bytes)},
+                             {"precondition", options.precondition ? "true" : "false"}});
+  impl_ = std::make_shared<Impl>(job, name, module, optimizer, options);
+  std::erase_if(core.companions, [](const auto& handle) { return handle.expired(); });
+  core.companions.push_back(impl_);
+}
+
+bool TorchModel::backward(Step& step, const at::Tensor& loss) {
+  return impl_->backward(step, loss);
+}
+
+bool TorchModel::reduce_together(Step& step, std::span<TorchModel* const> models) {
+  std::vector<Impl*> prepared;
+  for (TorchModel* model : models) prepared.emplace_back(model->impl_.get())->prepare();
+  return Impl::reduce(step, prepared);
+}
+
+void TorchModel::update(const Step& step) {
+  impl_->update(step);
+}
+
+void detail::seed_torch_on_host(std::uint64_t seed) {
+  seed_generator(at::kCPU, seed);
+}
+
+}  // namespace limber
