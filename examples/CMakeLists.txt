@@ -31,3 +31,8 @@ if(TARGET limber_cuda_headers)
                        LINK limber::limber CUDA::cublas CUDA::cudart)
   endif()
 endif()
+
+if(TARGET limber::torch)
+  limber_add_program(fashion_conv SOURCES fashion_conv/main.cpp
+                     LINK limber::torch fashion_mnist_parts)
+endif()
