@@ -147,9 +147,9 @@ bool Driver::reduce(std::span<Gradients* const> gradients) {
     throw UsageError("step.reduce was called twice for one micro-batch");
   check_gradients(gradients);
   stage_ = Stage::kReduced;
-  core_.for_each_companion([this](StepCompanion& each) { each.end_micro_batch(*this); });
   if (!is_last()) {
     for (Gradients* each : gradients) core_of(*each).buffer->accumulate(weight_);
+    core_.for_each_companion([this](StepCompanion& each) { each.end_micro_batch(*this); });
     if (core_.plane.failed()) core_.plane.raise();
     return false;
   }
@@ -159,6 +159,7 @@ bool Driver::reduce(std::span<Gradients* const> gradients) {
   const bool urgent = core_.has_urgent_vote();
   mark_on_device(core_, StepPoint::kSyncBegan);
   for (Gradients* each : gradients) core_of(*each).buffer->queue_reduce(weight_, urgent);
+  core_.for_each_companion([this](StepCompanion& each) { each.end_micro_batch(*this); });
   Reduction sum = core_of(*gradients.front()).buffer->reduce(weight_, urgent);
   for (Gradients* each : gradients.subspan(1)) {
     const Reduction part = core_of(*each).buffer->reduce(weight_, false);
