@@ -1,0 +1,11 @@
+if(NOT TARGET limber::torch)
+  limber_add_missing_torch_test(Torch.IsBuilt LibTorch)
+  return()
+endif()
+
+# LibTorch is listed first, as a trainer might: its copy of Gloo must lose all the same.
+limber_add_tests(torch SOURCES ../cluster/fixtures.cpp ../cluster/hosts.cpp
+                 LINK -Wl,${LIMBER_TORCH_ROOT}/lib/libtorch_cpu.so limber::torch)
+if(TARGET fashion_conv)
+  add_dependencies(torch_tests fashion_conv)
+endif()

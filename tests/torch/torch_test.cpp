@@ -1,0 +1,316 @@
+// One source file, since LibTorch's headers are slow to compile. Tensors exist only in the forks.
+
+#include <ATen/autocast_mode.h>
+#include <torch/optim/adagrad.h>
+
+#include <csignal>
+#include <sstream>
+
+#include "cluster/fixtures.hpp"
+#include "cluster/hosts.hpp"
+#include "manual_loops.hpp"
+#include "support/tools.hpp"
+#include "trainers.hpp"
+
+namespace limber::test {
+namespace {
+
+using Trainer = std::function<void(Job&)>;
+using testing::ThrowsMessage;
+
+class Torch : public ClusterTest {
+ protected:
+  /// With `hosts`, the last rank is on a node of its own.
+  Cluster start(int replicas, const Trainer& trainer, const Hosts* hosts = nullptr) {
+    return {replicas, directory, [&](int rank) {
+              if (hosts != nullptr) hosts->enter(rank + 1 == replicas ? 1 : 0);
+              torch::set_num_threads(1);
+              return run([&](Job& job) {
+                EXPECT_EQ(job.group().num_nodes(), hosts == nullptr ? 1 : 2);
+                trainer(job);
+              });
+            }};
+  }
+
+  /// Runs the job to its end, returns what rank 0 printed, and clears the directory.
+  std::string finish(int replicas, const Trainer& trainer, const Hosts* hosts = nullptr) {
+    Cluster job = start(replicas, trainer, hosts);
+    EXPECT_TRUE(job.all_exit_with(0));
+    std::filesystem::remove_all(directory);
+    return job[0].out();
+  }
+};
+
+Trainer matching_plain(bool overlap) {
+  return [=](Job& job) { expect_plain_results(job, {.bucket_bytes = 256, .overlap = overlap}); };
+}
+
+Trainer gan(const std::string& kind) {
+  return [=](Job& job) { train_gan(job, kind, [](std::int64_t /*step*/) {}); };
+}
+
+void print_adam_gain(Job& job) {
+  job.log("{}", adam_gain(job, 1, true));
+}
+
+// A line, its optimizer and data for a few steps.
+struct Line {
+  explicit Line(Job& job, std::int64_t outputs = 2)
+      : net(kFeatures, outputs),
+        model(job, "line", *net, sgd),
+        train(job, "train", data, {.batch_size = kBatch}) {}
+
+  nn::Linear net;
+  optim::SGD sgd{net->parameters(), 0.1};
+  TorchModel model;
+  TorchDataset<decltype(Rows(0).stacked())> data{Rows(2 * kBatch).stacked()};
+  DataLoader<decltype(data)> train;
+};
+
+TEST_F(Torch, MatchesPlainLibTorchOnOneNode) {
+  finish(1, matching_plain(false));
+  for (const int replicas : {2, 3}) {
+    const std::string without_overlap = finish(replicas, matching_plain(false));
+    EXPECT_EQ(finish(replicas, matching_plain(true)), without_overlap);
+  }
+}
+
+TEST_F(Torch, MatchesPlainLibTorchAcrossTwoNodes) {
+  LIMBER_NEEDS(can_make_namespaces(), "iproute2, and root to make namespaces");
+  const Hosts hosts(2);
+  for (const int replicas : {2, 3}) finish(replicas, matching_plain(true), &hosts);
+  finish(2, gan("Adam"), &hosts);
+  EXPECT_NEAR(std::stod(finish(3, print_adam_gain, &hosts)), std::stod(finish(1, print_adam_gain)),
+              1e-3);
+}
+
+TEST_F(Torch, ReducesABucketWhileBackwardRunsButOnlyInTheLastMicroBatch) {
+  finish(2, [](Job& job) {
+    nn::Linear first(kFeatures, 4), last(4, 1);
+    nn::Sequential net(first, last);
+    optim::SGD sgd(net->parameters(), 0.1);
+    TorchModel model(job, "net", *net, sgd, {.bucket_bytes = 1, .overlap = true});
+    TorchDataset data(Rows(kBatch).stacked());
+    DataLoader train(job, "train", data, {.batch_size = kBatch, .max_local_batch_size = 6});
+    const double own = 1 + 2 * job.rank();  // the last bias's gradient, whose mean is 2
+    int checks = 0;
+    for (auto& step : train) {
+      const Tensor hidden = first(step.batch().data);
+      hidden.register_hook([&](const Tensor& /*gradient*/) {
+        const double wanted = step.is_last() ? 2 : own;
+        EXPECT_TRUE(
+            eventually([&] { return std::abs(last->bias.grad().item<double>() - wanted) < 1e-5; }));
+        ++checks;
+      });
+      EXPECT_EQ(model.backward(step, own * last(hidden).mean()), step.is_last());
+    }
+    EXPECT_EQ(checks, 2);
+  });
+}
+
+TEST_F(Torch, ResumesAGanBitForBitWithEachOptimizer) {
+  for (const std::string kind : kOptimizers) {
+    const std::string unbroken = finish(2, gan(kind));
+    EXPECT_THAT(unbroken, HasSubstr("hash"));
+    for (const int last_step : {1, 15}) {
+      const auto stopping = [&](Job& job) {
+        train_gan(job, kind, [&](std::int64_t step) {
+          if (step == last_step) job.request_stop();
+        });
+      };
+      ASSERT_TRUE(start(2, stopping).all_exit_with(exit_code::kStopped));
+    }
+    EXPECT_EQ(finish(2, gan(kind)), unbroken) << kind;
+  }
+}
+
+TEST_F(Torch, ASurvivorOfAPeerLostInBackwardSavesTheLastWholeStep) {
+  const std::string unbroken = finish(2, gan("Adam"));
+  const auto dying = [](Job& job) {
+    train_gan(job, "Adam", [&](std::int64_t step) {
+      if (step == 13 && job.rank() == 0) ::raise(SIGKILL);
+    });
+  };
+  Cluster job = start(2, dying);
+  ASSERT_TRUE(job.all_exit_with(exit_code::kRestart, 0));
+  EXPECT_EQ(count_of(job[1].err(), "giving up"), 1);
+  EXPECT_EQ(saved().step, 12);
+  EXPECT_EQ(finish(2, gan("Adam")), unbroken);
+}
+
+TEST_F(Torch, BuffersMoveOnceAStepByTheWholeBatchAndNotInASkippedStep) {
+  finish(3, [](Job& job) {
+    constexpr std::int64_t kHuge = (std::int64_t{1} << 60) + 1;
+    nn::BatchNorm1d net(kFeatures), plain(kFeatures);
+    const Tensor mask = net->register_buffer("mask", torch::full({2}, -INFINITY));
+    const Tensor huge = net->register_buffer("huge", torch::full({1}, kHuge, torch::kLong));
+    optim::SGD sgd(net->parameters(), 0.1);
+    TorchModel model(job, "net", *net, sgd);
+    Rows rows(4 * 25);
+    TorchDataset data(rows.stacked());
+    DataLoader train(job, "train", data,
+                     {.batch_size = 25, .max_local_batch_size = 5, .shuffle = false});
+    for (auto& step : train) {
+      const bool spoilt = step.number() == 2 && job.rank() == 1;
+      const Tensor loss = net(step.batch().data).mean() * (spoilt ? NAN : 1);
+      huge.add_(1);
+      if (!model.backward(step, loss)) continue;
+      model.update(step);
+      plain(rows.inputs.narrow(0, 25 * (step.number() - 1), 25));
+    }
+    EXPECT_LT(distance(net->running_mean, plain->running_mean), 1e-6);
+    EXPECT_EQ(net->num_batches_tracked.item<int>(), 3);
+    EXPECT_EQ(huge.item<std::int64_t>(), kHuge + 3);
+    EXPECT_EQ(mask[1].item<float>(), -INFINITY);
+  });
+}
+
+// Adam takes the same steps whatever a layer's gradient is multiplied by.
+TEST_F(Torch, NoiseIsMeasuredAsAdamSeesIt) {
+  const std::string shared = finish(2, [](Job& job) {
+    const double gain = adam_gain(job, 1, true);
+    EXPECT_NEAR(adam_gain(job, 1024, true), gain, 1e-3);
+    EXPECT_GT(adam_gain(job, 1024, false), 1.5 * adam_gain(job, 1, false));
+    EXPECT_GT(gain, 1.05);
+    job.log("{}", gain);
+  });
+  EXPECT_NEAR(std::stod(shared), std::stod(finish(1, print_adam_gain)), 1e-3);
+}
+
+TEST_F(Torch, TwoModelsShareAStepUnderAutocast) {
+  finish(2, [](Job& job) {
+    const auto make = [] {
+      torch::manual_seed(0);
+      nn::Linear first(kFeatures, 16);
+      return nn::Sequential(first, nn::Linear(16, 2));
+    };
+    auto net = make(), plain = make();
+    optim::SGD lower(net[0]->parameters(), 0.1), upper(net[1]->parameters(), 0.1);
+    optim::SGD whole(plain->parameters(), 0.1);
+    TorchModel encoder(job, "encoder", *net[0], lower), decoder(job, "decoder", *net[1], upper);
+    Rows rows(20 * kBatch);
+    TorchDataset data(rows.stacked());
+    DataLoader train(job, "train", data,
+                     {.batch_size = kBatch, .max_local_batch_size = 6, .shuffle = false});
+
+    at::autocast::set_autocast_enabled(at::kCPU, true);  // left on, so that stale casts would show
+    for (auto& step : train) {
+      const Tensor outputs = net->forward(step.batch().data);
+      EXPECT_EQ(outputs.scalar_type(), at::kBFloat16);
+      torch::mse_loss(outputs, step.batch().target).backward();
+      if (!encoder.reduce(step, decoder)) continue;
+      encoder.update(step);
+      decoder.update(step);
+    }
+    at::autocast::set_autocast_enabled(at::kCPU, false);
+
+    for (std::int64_t at = 0; at < 20 * kBatch; at += kBatch) {
+      whole.zero_grad();
+      torch::mse_loss(plain->forward(rows.inputs.narrow(0, at, kBatch)),
+                      rows.targets.narrow(0, at, kBatch))
+          .backward();
+      whole.step();
+    }
+    EXPECT_LT(distance(flatten(*net), flatten(*plain)), 0.01);
+    EXPECT_GT(distance(flatten(*make()), flatten(*plain)), 0.2);
+  });
+}
+
+TEST_F(Torch, RefusesMisuseAndCarriesOn) {
+  finish(2, [](Job& job) {
+    const auto refusal = [](const char* text) {
+      return ThrowsMessage<UsageError>(HasSubstr(text));
+    };
+    Line line(job);
+    nn::Linear other(2, 2);
+    other->to(torch::kDouble);
+    optim::SGD of_doubles(other->parameters(), 0.1), second(line.net->parameters(), 0.1);
+    optim::Adagrad adagrad(other->parameters());
+    EXPECT_THAT([&] { TorchModel(job, "a", *other, adagrad); }, refusal("Adagrad, but must be"));
+    EXPECT_THAT([&] { TorchModel(job, "b", *other, of_doubles); },
+                refusal("weight of model \"b\" is Double[2, 2]"));
+    EXPECT_THAT([&] { TorchModel(job, "c", *line.net, second); }, refusal("another TorchModel"));
+    EXPECT_THAT([&] { TorchModel(job, "d", *other, of_doubles, {.bucket_bytes = 0}); },
+                refusal("bucket_bytes is 0"));
+    for (auto& step : line.train) {
+      const auto backward = [&] {
+        return line.model.backward(step, line.net(step.batch().data).mean());
+      };
+      const auto update = [&] { line.model.update(step); };
+      EXPECT_THAT(update, refusal("takes one update"));
+      EXPECT_TRUE(backward());
+      EXPECT_THAT(backward, refusal("takes one backward or reduce"));
+      update();
+      EXPECT_THAT(update, refusal("takes one update"));
+    }
+    EXPECT_EQ(job.step(), 2);
+  });
+}
+
+TEST_F(Torch, ACheckpointOfAnotherShapeIsRefusedAndKept) {
+  const auto with_outputs = [](std::int64_t outputs) {
+    return [=](Job& job) {
+      Line line(job, outputs);
+      for (auto& step : line.train) {
+        if (line.model.backward(step, line.net(step.batch().data).mean())) line.model.update(step);
+      }
+    };
+  };
+  ASSERT_TRUE(start(1, with_outputs(2)).all_exit_with(0));
+  Cluster changed = start(1, with_outputs(3));
+  EXPECT_TRUE(changed.all_exit_with(exit_code::kFailed));
+  EXPECT_THAT(changed.output(),
+              HasSubstr("it has weight as Float[2, 8], but the program weight as Float[3, 8]"));
+  EXPECT_TRUE(start(2, with_outputs(2)).all_exit_with(0));
+  EXPECT_EQ(saved().step, 2);
+}
+
+TEST_F(Torch, TheExampleLearns) {
+  LIMBER_NEEDS(std::filesystem::exists("/usr/share/datasets/fashion-mnist") &&
+                   std::filesystem::exists(program("fashion_conv")),
+               "the examples, and the package dataset-fashion-mnist");
+  Cluster job(2, directory, {program("fashion_conv"), "--train-samples", "3200", "--epochs", "1"},
+              {{"OMP_NUM_THREADS", "1"}});
+  ASSERT_TRUE(job.all_exit_with(0));
+  const std::string out = job[0].out();
+  const std::string last = R"({"steps": 100, "samples": 3200, "accuracy": )";
+  ASSERT_THAT(out, HasSubstr(last));
+  EXPECT_GT(std::stod(out.substr(out.find(last) + last.size())), 0.72);
+}
+
+TEST_F(Torch, BothLoopsOfTheManualLearn) {
+  finish(2, [](Job& job) {
+    Rows rows(320);
+    nn::Sequential plain(nn::Linear(kFeatures, 2)), elastic(nn::Linear(kFeatures, 2));
+    plain_loop(plain, rows.stacked());
+    elastic_loop(job, elastic, rows.stacked());
+    for (nn::Sequential net : {plain, elastic}) {
+      EXPECT_LT(distance(net->forward(rows.inputs), rows.targets), 0.1);
+    }
+  });
+}
+
+// The lines between two markers that do not begin with `left_out`, less their first characters.
+std::string lines_between(std::string_view path, std::string_view begin, std::string_view end,
+                          std::size_t margin, char left_out = '\0') {
+  std::istringstream file(read_file(source_path(path)));
+  std::string lines;
+  bool inside = false;
+  for (std::string line; std::getline(file, line) && !(inside && line.ends_with(end));) {
+    if (inside && !line.starts_with(left_out)) lines += line.erase(0, margin) + '\n';
+    inside = inside || line.ends_with(begin);
+  }
+  EXPECT_NE(lines, "");
+  return lines;
+}
+
+TEST(TorchDocs, TheDiffGoesFromOneCompiledLoopToTheOther) {
+  for (const auto& [name, left_out] : {std::pair("plain", '+'), std::pair("elastic", '-')}) {
+    EXPECT_EQ(lines_between("docs/libtorch.md", "```diff", "```", 1, left_out),
+              lines_between("tests/torch/manual_loops.hpp", fmt::format("// sample: {}", name),
+                            "// end of sample", 2));
+  }
+}
+
+}  // namespace
+}  // namespace limber::test
