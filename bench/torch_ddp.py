@@ -1,0 +1,58 @@
+"""One of two ranks that time torch_bench's steps under DistributedDataParallel.
+
+usage: torch_ddp.py mlp|conv STEPS RANK STORE_FILE
+"""
+
+import json
+import sys
+import time
+
+import torch  # type: ignore[import-not-found]
+
+LOCAL_BATCH = 64
+nn = torch.nn
+
+
+def make_layers(name: str) -> list[object]:
+    if name == "mlp":
+        return [nn.Flatten(), nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10)]
+    layers: list[object] = []
+    for inputs, outputs in ((1, 16), (16, 32)):
+        convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+        layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)]
+    layers += [nn.Flatten(), nn.Linear(32 * 7 * 7, 128), nn.ReLU()]
+    return [*layers, nn.Dropout(0.2), nn.Linear(128, 10)]
+
+
+def time_steps(name: str, steps: int, rank: int) -> dict[str, float]:
+    torch.set_num_threads(1)
+    torch.manual_seed(rank)
+    net = nn.parallel.DistributedDataParallel(
+        nn.Sequential(*make_layers(name)), gradient_as_bucket_view=True
+    )
+    sgd = torch.optim.SGD(net.parameters(), lr=1e-4, momentum=0.9)
+    images, labels = torch.randn(LOCAL_BATCH, 1, 28, 28), torch.randint(10, (LOCAL_BATCH,))
+
+    def train(count: int) -> float:
+        began = time.perf_counter()
+        for _ in range(count):
+            sgd.zero_grad()
+            nn.functional.cross_entropy(net(images), labels).backward()
+            sgd.step()
+        return time.perf_counter() - began
+
+    train(steps // 4)
+    return {
+        "step_seconds": train(steps) / steps,
+        "parameters": sum(parameter.numel() for parameter in net.parameters()),
+    }
+
+
+def main(name: str, steps: str, rank: str, store: str) -> None:
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=2)
+    print(json.dumps(time_steps(name, int(steps), int(rank))))
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+main(*sys.argv[1:])
