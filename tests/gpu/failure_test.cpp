@@ -88,9 +88,11 @@ TEST_F(StandInGpu, PollsWhileNcclIsInProgressAndClosesCleanly) {
     // A rank that is slow to finalize is not waited for.
     EXPECT_EQ(stand_in().destroys + stand_in().aborts, 1);
     EXPECT_EQ(stand_in().live_handles, 0);
+    if (stand_in().finalizes == 1) std::puts("finalized");
     return code;
   });
   EXPECT_TRUE(cluster.all_exit_with(0));
+  EXPECT_THAT(cluster.output(), HasSubstr("finalized"));
 }
 
 TEST_F(StandInGpu, AbortsAndSavesWhenAPeerDiesOrFreezes) {

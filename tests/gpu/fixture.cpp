@@ -34,11 +34,17 @@ void GpuTest::SetUp() {
   if (backend_ == Backend::kStandIn) return;
   Process probe(
       [] {
-        fmt::print("{}", cuda::DriverApi().device_count());
-        return 0;
+        try {
+          fmt::print("{}", cuda::DriverApi().device_count());
+          return 0;
+        } catch (const UsageError& error) {
+          fmt::print("{}", error.what());
+          return exit_code::kBadUsage;
+        }
       },
       {});
-  if (probe.wait() != 0) GTEST_SKIP() << "needs a GPU; " << probe.err();
+  if (probe.wait() == exit_code::kBadUsage) GTEST_SKIP() << probe.out();
+  ASSERT_EQ(probe.wait(), 0) << probe.err();
   gpus_ = std::stoi(probe.out());
 }
 

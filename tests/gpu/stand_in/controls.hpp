@@ -25,6 +25,7 @@ struct StandIn {
   std::atomic<int> kernels = 0;
   std::atomic<int> in_progress_answers = 0;
   std::atomic<int> aborts = 0;
+  std::atomic<int> finalizes = 0;
   std::atomic<int> destroys = 0;
   std::atomic<int> live_handles = 0;  ///< Memory, streams, events, modules and contexts.
   std::atomic<int> selected_device = -1;

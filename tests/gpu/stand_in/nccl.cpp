@@ -191,6 +191,7 @@ ncclResult_t ncclGroupEnd() {
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   const auto lock = enter(comm);
   expect(!comm->in_progress, "a communicator is finalized when it is ready");
+  ++limber_stand_in()->finalizes;
   return comm->begin([comm, operation = ++comm->operations] {
     return comm->finalized = comm->meet(operation, "", 0);
   });
