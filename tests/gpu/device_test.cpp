@@ -153,7 +153,7 @@ TEST_P(Gpus, KeepADroppedReductionOutOfTheNextGradient) {
     Gradients gradients = worker.gradients(3);
     GradientBuffer& buffer = buffer_of(gradients);
     worker.write(gradients.data(), Values(3, 100));
-    buffer.queue_reduce(5, false);
+    buffer.queue_reduce(job.rank() == 0 ? 1 : 7, false);
     buffer.discard_accumulated();
     const Values own(3, job.rank() == 0 ? 2 : 4);
     worker.write(gradients.data(), own);
