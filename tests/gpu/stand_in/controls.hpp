@@ -13,7 +13,7 @@ struct StandIn {
   int driver_version = 99000;
   std::size_t largest_allocation = SIZE_MAX;
 
-  std::atomic<int> query_error = 0;  ///< From every query of a stream or an event.
+  std::atomic<int> query_error = 0;  ///< Halts the device, and answers every query.
   std::atomic<int> async_error = 0;  ///< The communicator's state.
   std::atomic<int> state_error = 0;  ///< From the call that reads that state.
   std::atomic<int> call_error = 0;   ///< From ncclAllReduce, leaving the state as it is.

@@ -33,7 +33,8 @@ struct Queue {
 
   bool run_until(const std::function<bool()>& condition) {
     while (!condition()) {
-      if (limber_stand_in()->stalled || !work.front()()) return false;
+      const bool halted = limber_stand_in()->stalled || limber_stand_in()->query_error != 0;
+      if (halted || !work.front()()) return false;
       work.pop_front();
     }
     return true;
