@@ -108,7 +108,13 @@ int dispatch(const std::vector<Command>& commands, const std::string& version, i
   try {
     app.parse(verbatim != nullptr ? static_cast<int>(dashes - argv) : argc, argv);
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? exit_code::kFinished : exit_code::kBadUsage;
+    if (app.exit(error) == 0) return exit_code::kFinished;
+    // The parser's message cannot tell that a word such as "--" or "merge" was left out.
+    for (const Command& command : commands) {
+      if (app.got_subcommand(command.name))
+        fmt::print(stderr, "Example:{}\n", indented(command.example));
+    }
+    return exit_code::kBadUsage;
   }
   if (verbatim != nullptr) verbatim->insert(verbatim->end(), dashes + 1, end);
   for (const Command& command : commands) {

@@ -104,11 +104,11 @@ void BatchPlanner::log_decision(const Decision& decision) const {
   const int replicas = core_.plane.size();
   const double sqr = state_.grad_sqr();
   core_.log.info(
-      "step {}: batch size of \"{}\" {} -> {} ({} replicas x {} micro-batches of {}), {}; "
+      "step {}: batch size of \"{}\" {} -> {} ({} replica{} x {} micro-batch{} of {}), {}; "
       "predicted gain {:+.0f}%, noise scale {:.0f}",
       core_.record.step, name_, current_.batch_size, split.batch_size, replicas,
-      split.micro_batches, split.local_bsz(replicas), decision.reason,
-      100 * decision.predicted_gain,
+      replicas == 1 ? "" : "s", split.micro_batches, split.micro_batches == 1 ? "" : "es",
+      split.local_bsz(replicas), decision.reason, 100 * decision.predicted_gain,
       static_cast<double>(state_.reference_batch_size) * state_.grad_var() / sqr);
 }
 

@@ -83,7 +83,9 @@ LoaderRecord& set_up_loader(JobCore& core, const std::string& name, const Loader
   LoaderRecord& state = entry->second;
   checks.rule(fresh || state.dataset_size == dataset_size, "the dataset's size",
               text_of(dataset_size),
-              fmt::format("be what it was earlier in the job, {}", text_of(state.dataset_size)));
+              fmt::format("be what it was earlier in the job, {}; other data needs another job "
+                          "directory, or a loader of another name",
+                          text_of(state.dataset_size)));
   checks.rule(state.position == 0 || state.shuffle == options.shuffle, "shuffle", options.shuffle,
               "stay as it was until the pass has ended");
   if (!fresh && state.reference_batch_size != reference) {
