@@ -23,6 +23,8 @@ endif()
 
 limber_add_program(fashion_mnist SOURCES fashion_mnist/main.cpp LINK fashion_mnist_parts)
 limber_add_program(stream SOURCES stream/main.cpp LINK limber::limber)
+limber_add_program(char_lm SOURCES char_lm/main.cpp char_lm/corpus.cpp char_lm/model.cpp
+                   LINK limber::limber CLI11::CLI11)
 
 if(TARGET limber_cuda_headers)
   find_package(CUDAToolkit REQUIRED QUIET)

@@ -120,6 +120,8 @@ TEST(Docs, ShowTheExamplesOwnCode) {
               HasSubstr(sample_in("examples/fashion_mnist/main.cpp")));
   EXPECT_THAT(read_file(source_path("docs/trainer.md")),
               HasSubstr(sample_in("examples/stream/main.cpp")));
+  EXPECT_THAT(read_file(source_path("docs/trainer.md")),
+              HasSubstr(sample_in("examples/char_lm/main.cpp")));
 }
 
 }  // namespace
