@@ -20,6 +20,7 @@ install(EXPORT limber-targets NAMESPACE limber:: DESTINATION ${package_dir})
 if(TARGET limber_torch)
   limber_install_library(torch limber-torch-targets)
   install(EXPORT limber-torch-targets NAMESPACE limber:: DESTINATION ${package_dir})
+  install(FILES runtime/torch/libtorch.cmake DESTINATION ${package_dir})
 endif()
 
 # Programs written for one release keep working in every later one.

@@ -3,6 +3,16 @@
 
 include(CMakeFindDependencyMacro)
 
+set(limber_torch_file ${CMAKE_CURRENT_LIST_DIR}/limber-torch-targets.cmake)
+set(limber_with_torch FALSE)
+if("torch" IN_LIST limber_FIND_COMPONENTS AND EXISTS ${limber_torch_file})
+  include(${CMAKE_CURRENT_LIST_DIR}/libtorch.cmake)
+  limber_locate_libtorch()
+  if(LIMBER_TORCH_ROOT)
+    set(limber_with_torch TRUE)
+  endif()
+endif()
+
 # The libraries are static, so a program links their dependencies too.
 find_dependency(cereal)
 find_dependency(fmt)
@@ -26,16 +36,18 @@ if(NOT TARGET limber::limber)
   add_library(limber::limber ALIAS limber::runtime)
 endif()
 
+if(limber_with_torch AND NOT TARGET limber::torch)
+  limber_import_libtorch()
+  include(${limber_torch_file})
+endif()
+
 foreach(limber_component IN LISTS limber_FIND_COMPONENTS)
-  set(limber_component_file ${CMAKE_CURRENT_LIST_DIR}/limber-${limber_component}-targets.cmake)
-  if(limber_component STREQUAL "torch" AND EXISTS ${limber_component_file})
-    find_dependency(Torch)
-    include(${limber_component_file})
-  endif()
   if(TARGET limber::${limber_component})
     set(limber_${limber_component}_FOUND TRUE)
   elseif(limber_FIND_REQUIRED_${limber_component})
-    set(limber_NOT_FOUND_MESSAGE "This installation of Limber has no ${limber_component} component")
+    string(CONCAT limber_NOT_FOUND_MESSAGE
+           "There is no component ${limber_component}. The component torch needs a Limber that was "
+           "built with LibTorch, and that LibTorch's prefix in LIMBER_TORCH_PREFIX.")
     set(limber_FOUND FALSE)
   endif()
 endforeach()

@@ -7,5 +7,10 @@ namespace limber::cli {
 Command run_command();
 Command resize_command();
 Command inspect_command();
+Command fit_command();
+Command predict_command();
+Command plan_command();
+Command report_command();
+Command trace_command();
 
 }  // namespace limber::cli

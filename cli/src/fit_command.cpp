@@ -3,7 +3,7 @@
 #include <memory>
 #include <nlohmann/json.hpp>
 
-#include "fit_commands.hpp"
+#include "commands.hpp"
 #include "fit_inputs.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/base/internal/files.hpp"

@@ -2,10 +2,8 @@
 #include <exception>
 
 #include "commands.hpp"
-#include "fit_commands.hpp"
 #include "limber/base/error.hpp"
 #include "limber/base/internal/check.hpp"
-#include "profiling_commands.hpp"
 
 int main(int argc, char** argv) {
   using namespace limber;

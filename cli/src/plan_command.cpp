@@ -7,7 +7,8 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "fit_commands.hpp"
+#include "allocations.hpp"
+#include "commands.hpp"
 #include "fit_inputs.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/fit/fit.hpp"
@@ -18,8 +19,6 @@ namespace limber::cli {
 namespace {
 
 using nlohmann::json;
-
-constexpr int kMaxReplicas = 1 << 20;
 
 struct PlanArguments {
   std::string input;
@@ -111,45 +110,25 @@ std::optional<GradientNoise> noise_of(const PlanArguments& arguments,
   return GradientNoise{loader->grad_sqr(), loader->grad_var()};
 }
 
-// Every count up to 8, then steps of about half as many again, and the last.
-std::set<int> replica_counts(int most, int per_node) {
-  std::set<int> counts{most, std::min(per_node, most)};
-  for (int count = 1; count <= std::min(most, 8); ++count) counts.insert(count);
-  for (int power = 8; power < most; power *= 2) {
-    for (const int count : {power * 3 / 2, power * 2}) {
-      const int whole_nodes = count < per_node ? count : count / per_node * per_node;
-      if (whole_nodes <= most) counts.insert(whole_nodes);
-    }
-  }
-  return counts;
-}
-
 std::vector<Allocation> allocations_of(const PlanArguments& arguments, const MeasuredRange& range) {
   const auto checked = [](std::string_view flag, int count) {
-    require(count >= 1 && count <= kMaxReplicas, flag, count,
-            fmt::format("be from 1 to {}", kMaxReplicas));
+    require(count >= 1 && count <= kMaxPlannedReplicas, flag, count,
+            fmt::format("be from 1 to {}", kMaxPlannedReplicas));
     return count;
   };
   if (!arguments.replicas.empty() && arguments.max_replicas) {
     throw UsageError("--replicas and --max-replicas cannot be used together");
   }
-  // A job that never left one node has not shown how many replicas a node holds.
-  const int seen_per_node =
-      range.max_nodes > 1 ? std::clamp(range.max_replicas_per_node, 1, kMaxReplicas) : kMaxReplicas;
   const int per_node =
-      checked("--replicas-per-node", arguments.replicas_per_node.value_or(seen_per_node));
-  std::set<int> counts(arguments.replicas.begin(), arguments.replicas.end());
+      checked("--replicas-per-node",
+              arguments.replicas_per_node.value_or(default_replicas_per_node(range)));
+  std::set<int> counts;
+  for (const int count : arguments.replicas) counts.insert(checked("--replicas", count));
   if (counts.empty()) {
-    const int twice_seen = 2 * std::clamp(range.max_replicas, 4, kMaxReplicas / 2);
-    counts = replica_counts(checked("--max-replicas", arguments.max_replicas.value_or(twice_seen)),
-                            per_node);
+    const int most = arguments.max_replicas.value_or(default_max_replicas(range));
+    counts = replica_counts(checked("--max-replicas", most), per_node);
   }
-  std::vector<Allocation> allocations;
-  allocations.reserve(counts.size());
-  for (const int count : counts) {
-    allocations.push_back({(checked("--replicas", count) - 1) / per_node + 1, count});
-  }
-  return allocations;
+  return packed_on_nodes(counts, per_node);
 }
 
 bool is_extrapolated(const AllocationPlan& row, const MeasuredRange& range) {

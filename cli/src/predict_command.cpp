@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "fit_commands.hpp"
+#include "commands.hpp"
 #include "fit_inputs.hpp"
 #include "limber/base/error.hpp"
 

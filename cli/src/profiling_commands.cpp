@@ -1,4 +1,4 @@
-#include "profiling_commands.hpp"
+#include "commands.hpp"
 
 #include <fstream>
 #include <memory>

@@ -6,6 +6,7 @@
 #include <limits>
 #include <utility>
 
+#include "allocations.hpp"
 #include "limber/base/error.hpp"
 #include "limber/base/internal/files.hpp"
 #include "limber/checkpoint/internal/survey.hpp"
@@ -107,17 +108,6 @@ std::optional<JobRecord> latest_record(const std::filesystem::path& directory,
   return record;
 }
 
-// From one replica to twice as many as were measured.
-std::vector<Allocation> allocations_around(const MeasuredRange& range) {
-  const int most = 2 * std::clamp(range.max_replicas, 4, 1 << 16);
-  const int per_node = range.max_nodes > 1 ? std::max(1, range.max_replicas_per_node) : most;
-  std::vector<Allocation> allocations;
-  for (int count = 1; count <= most; count += std::max(1, count / 8)) {
-    allocations.push_back({(count - 1) / per_node + 1, count});
-  }
-  return allocations;
-}
-
 void predict(ReportData& data) {
   const JobRecord& record = *data.record;
   data.fit = fit_model(record.profile);
@@ -130,7 +120,9 @@ void predict(ReportData& data) {
   std::optional<GradientNoise> noise;
   if (loader.noise.weight > 0) noise = {loader.grad_sqr(), loader.grad_var()};
   const ThroughputModel& model = data.fit->model;
-  data.scaling = plan_scaling(model, allocations_around(model.measured()), limits, noise);
+  const int per_node = default_replicas_per_node(model.measured());
+  const std::set<int> counts = replica_counts(default_max_replicas(model.measured()), per_node);
+  data.scaling = plan_scaling(model, packed_on_nodes(counts, per_node), limits, noise);
   data.scaled_loader = name;
 }
 

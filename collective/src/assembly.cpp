@@ -125,7 +125,7 @@ class Assembly {
       const auto event = poll(pause);
       if (!event) {
         pause = std::min(pause * 1.3, kPollInterval);
-        host.admit_other_nodes();
+        host.keep_published();
       } else if (carries(event, Frame::Kind::kHello)) {
         admit(*event, hellos);
       } else if (event->kind == LinkEvent::Kind::kClosed) {

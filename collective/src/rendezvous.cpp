@@ -71,9 +71,20 @@ Host::~Host() {
   }
 }
 
+void Host::keep_published() {
+  if (!meets_in_directory(options_)) return;
+  // Rank 0 of an earlier launch may wake up late and publish over this one.
+  const auto published =
+      nlohmann::json::parse(read_afresh(address_file(options_)).value_or(""), nullptr, false);
+  if (!published.is_object() ||
+      published.value("generation", nlohmann::json(0)) < options_.generation) {
+    publish();
+  }
+  admit_other_nodes();
+}
+
 void Host::admit_other_nodes() {
-  if (!meets_in_directory(options_) || outward_) return;
-  if (read_afresh(request_file(options_)) != nonce_) return;
+  if (outward_ || read_small_file(request_file(options_)) != nonce_) return;
   const std::string address = listening_address(options_);
   outward_ = {.hosts = options_.interface.empty() ? outward_addresses() : std::vector{address},
               .port = transport_.listen(address, 0, secret_)};
@@ -84,6 +95,7 @@ void Host::admit_other_nodes() {
 
 void Host::publish() const {
   nlohmann::json json = {{"launch_id", options_.launch_id},
+                         {"generation", options_.generation},
                          {"nonce", nonce_},
                          {"node", node_identity()},
                          {"secret", secret_},

@@ -32,10 +32,11 @@ class Host {
   Host& operator=(const Host&) = delete;
   ~Host();
 
-  /// Call now and then while ranks are missing.
-  void admit_other_nodes();
+  /// Call now and then while ranks are missing. It also lets in other nodes, once one asks.
+  void keep_published();
 
  private:
+  void admit_other_nodes();
   void publish() const;
 
   const GroupOptions& options_;

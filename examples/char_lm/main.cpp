@@ -19,7 +19,6 @@ struct Arguments {
 
 void train_model(limber::Job& job, const Arguments& args) {
   const Corpus corpus = read_corpus(args.text);
-  // sample: docs/trainer.md
   auto alphabet = corpus.alphabet;
   const auto saved_alphabet = job.track("alphabet", alphabet);
   if (alphabet != corpus.alphabet) throw limber::UsageError("this job began on another text");
@@ -54,7 +53,6 @@ void train_model(limber::Job& job, const Arguments& args) {
     job.log("epoch {}: {:.3f} bits per character, batch size {}", epoch, bits_per_character(),
             train.batch_size());
   }
-  // end of sample
   job.log("held out: {:.6f} bits per character", bits_per_character());
   job.log("sample: {}", corpus.spell(model.sample(job.seed())));
 }

@@ -107,7 +107,6 @@ class Model {
 
 void train(limber::Job& job) {
   Samples samples;
-  // sample: cublas
   limber::select_gpu(job);  // before anything is allocated
   Model model;
   limber::DeviceMemory weights(job, model.weights(), Model::kBytes);
@@ -123,7 +122,6 @@ void train(limber::Job& job) {
     }
     job.log("epoch {}: largest error {:.6f}", epoch, model.largest_error());
   }
-  // end of sample
 }
 
 }  // namespace

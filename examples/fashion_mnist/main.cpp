@@ -17,7 +17,6 @@ void train_and_report(limber::Job& job, const Arguments& args) {
   const Images test_set(args.data, "t10k");
   std::chrono::duration<double> training{0};
 
-  // sample: loop
   Mlp model(job.seed());
   Sgd sgd(model);
   const auto saved_model = job.track("model", model);  // restored here, saved while it lives
@@ -43,7 +42,6 @@ void train_and_report(limber::Job& job, const Arguments& args) {
     training += Clock::now() - began;
     job.log("epoch {}: accuracy {:.4f}, batch size {}", epoch, accuracy(), train.batch_size());
   }
-  // end of sample
 
   job.log(R"({{"steps": {}, "samples": {}, "accuracy": {}, "test_samples": {}, "batch_size": {}, )"
           R"("weights_hash": "{:016x}", "train_seconds": {:.6f}}})",

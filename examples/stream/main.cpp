@@ -27,7 +27,6 @@ void train(limber::Job& job, std::ifstream& file) {
   const auto saved_guess = job.track("guess", guess);
   limber::Gradients grads(job, 1);
 
-  // sample: stream
   std::int64_t cursor = 0;
   const auto saved_cursor = job.track("cursor", cursor);
   limber::StepDriver driver(job, "stream", {.batch_size = 8, .max_batch_size = 256});
@@ -43,7 +42,6 @@ void train(limber::Job& job, std::ifstream& file) {
     cursor += std::ssize(records);
   }
   driver.end_pass();
-  // end of sample
 
   job.log("{} bytes, mean {:.1f}", cursor, guess);
 }

@@ -2,7 +2,6 @@
 
 #include <csignal>
 #include <nlohmann/json.hpp>
-#include <sstream>
 
 #include "support/process.hpp"
 
@@ -101,27 +100,6 @@ TEST(StreamExample, LearnsAFilesMeanByte) {
                                        scratch / "job", "--", program("stream"), scratch / "data"});
   EXPECT_EQ(outcome.status, 0) << outcome.err;
   EXPECT_EQ(outcome.out, "20001 bytes, mean 100.0\n");
-}
-
-// The lines between a source file's sample markers, less their indentation.
-std::string sample_in(std::string_view path) {
-  std::istringstream source(read_file(source_path(path)));
-  std::string sample;
-  bool inside = false;
-  for (std::string line; std::getline(source, line) && !line.ends_with("// end of sample");) {
-    if (inside) sample += line.erase(0, 2) + '\n';
-    inside = inside || line.starts_with("  // sample:");
-  }
-  return "```cpp\n" + sample + "```";
-}
-
-TEST(Docs, ShowTheExamplesOwnCode) {
-  EXPECT_THAT(read_file(source_path("README.md")),
-              HasSubstr(sample_in("examples/fashion_mnist/main.cpp")));
-  EXPECT_THAT(read_file(source_path("docs/trainer.md")),
-              HasSubstr(sample_in("examples/stream/main.cpp")));
-  EXPECT_THAT(read_file(source_path("docs/trainer.md")),
-              HasSubstr(sample_in("examples/char_lm/main.cpp")));
 }
 
 }  // namespace

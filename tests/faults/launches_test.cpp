@@ -43,6 +43,15 @@ TEST_F(Launches, AJobFrozenInASaveCannotPublishOrPruneAfterATakeover) {
   expect_unharmed(2);
 }
 
+TEST_F(Launches, AnAddressThatAnEarlierLaunchPublishesLateIsReplaced) {
+  Process first = start_rank(0, 2);
+  await_file(directory / "rendezvous.json");
+  write_file(directory / "rendezvous.json", R"({"generation": 0, "launch_id": "earlier"})");
+  Process second = start_rank(1, 2, {{"LIMBER_TIMEOUT_START", "20"}});
+  ASSERT_EQ(second.wait(), 0) << second.err();
+  EXPECT_EQ(first.wait(), 0);
+}
+
 TEST_F(Launches, ARankThatWakesLateCannotDisturbTheNextLaunch) {
   Cluster old = start(2, {.at = at(Place::kBackward, 0, 5, freeze)}, kQuickHeartbeat);
   ASSERT_TRUE(old.all_exit_with(75, 0));

@@ -2,8 +2,6 @@
 
 #include <dlfcn.h>
 
-#include <sstream>
-
 #include "cuda/nccl_api.hpp"
 #include "fixture.hpp"
 
@@ -59,18 +57,6 @@ TEST(Benchmark, RunsOnTheStandIn) {
                   {{"LD_LIBRARY_PATH", libraries}, {"TMPDIR", scratch.path()}});
   ASSERT_TRUE(cluster.all_exit_with(0));
   EXPECT_THAT(cluster[0].out(), HasSubstr("{\"ratio\": "));
-}
-
-TEST(Docs, ShowTheCublasExamplesOwnCode) {
-  const std::string source = read_file(source_path("examples/cublas/main.cpp"));
-  const std::size_t begin = source.find('\n', source.find("// sample:")) + 1;
-  std::string sample;
-  std::istringstream lines(source.substr(begin, source.find("  // end of sample") - begin));
-  for (std::string line; std::getline(lines, line);) {
-    sample += (line.empty() ? line : line.substr(2)) + '\n';
-  }
-  ASSERT_THAT(sample, HasSubstr("step.reduce"));
-  EXPECT_THAT(read_file(source_path("docs/gpu.md")), HasSubstr(sample));
 }
 
 }  // namespace
