@@ -3,14 +3,16 @@
 usage: torch_ddp.py mlp|conv STEPS RANK STORE_FILE
 """
 
+import importlib
 import json
 import sys
 import time
 
-import torch  # type: ignore[import-not-found]
+# By name, since a type checker would take the script bench/torch for it.
+torch = importlib.import_module("torch")
+nn = torch.nn
 
 LOCAL_BATCH = 64
-nn = torch.nn
 
 
 def make_layers(name: str) -> list[object]:
