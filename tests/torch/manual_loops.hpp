@@ -12,7 +12,7 @@
 namespace limber::test {
 
 template <class Source>
-void plain_loop(torch::nn::Sequential& net, Source dataset) {
+void plain_loop(torch::nn::Sequential& net, const Source& dataset) {
   // sample: plain
   torch::optim::SGD sgd(net->parameters(), torch::optim::SGDOptions(0.05).momentum(0.5));
   auto loader = torch::data::make_data_loader(dataset, 32);
@@ -31,7 +31,7 @@ void plain_loop(torch::nn::Sequential& net, Source dataset) {
 }
 
 template <class Source>
-void elastic_loop(Job& job, torch::nn::Sequential& net, Source dataset) {
+void elastic_loop(Job& job, torch::nn::Sequential& net, const Source& dataset) {
   // sample: elastic
   torch::optim::SGD sgd(net->parameters(), torch::optim::SGDOptions(0.05).momentum(0.5));
   limber::TorchModel model(job, "net", *net, sgd);
