@@ -25,6 +25,7 @@ class Torch : public ClusterTest {
     return {replicas, directory, [&](int rank) {
               if (hosts != nullptr) hosts->enter(rank + 1 == replicas ? 1 : 0);
               torch::set_num_threads(1);
+              torch::manual_seed(rank);  // it is random by default
               return run([&](Job& job) {
                 EXPECT_EQ(job.group().num_nodes(), hosts == nullptr ? 1 : 2);
                 trainer(job);
@@ -285,7 +286,8 @@ TEST_F(Torch, BothLoopsOfTheManualLearn) {
     plain_loop(plain, rows.stacked());
     elastic_loop(job, elastic, rows.stacked());
     for (nn::Sequential net : {plain, elastic}) {
-      EXPECT_LT(distance(net->forward(rows.inputs), rows.targets), 0.1);
+      // From about 3.
+      EXPECT_LT(torch::mse_loss(net->forward(rows.inputs), rows.targets).item<double>(), 0.05);
     }
   });
 }

@@ -154,7 +154,8 @@ inline void train_gan(Job& job, const std::string& kind, const MidBackward& mid_
   for ([[maybe_unused]] const int epoch : job.epochs(3)) {
     for (auto& step : train) {
       generator->parameters().front().requires_grad_(step.number() > 4);
-      const Tensor fake = generator->forward(torch::randn({step.size(), kFeatures}));
+      EXPECT_EQ(at::globalContext().defaultGenerator(at::kCPU).current_seed(), step.seed());
+      const Tensor fake = generator->forward(step.batch().data + torch::randn(kFeatures));
       if (step.number() % 2 == 0) {
         const Tensor loss = torch::softplus(-critic->forward(fake)).mean();
         if (generating.backward(step, loss)) generating.update(step);
