@@ -90,7 +90,7 @@ void train(Job& job, std::size_t floats, Seconds work, Seconds duration) {
                "\n",
                seconds_between(warm->time, signalled->time) / steps,
                static_cast<double>(signalled->allocations - warm->allocations) / steps,
-               job.step() - signalled->step, seconds_since(signalled->time), memory);
+               job.steps() - signalled->step, seconds_since(signalled->time), memory);
     throw;
   }
 }

@@ -62,7 +62,7 @@ void train_and_report(limber::Job& job, const Arguments& args) {
     accuracy = evaluate();
     job.log("epoch {}: accuracy {:.4f}, batch size {}", epoch, *accuracy, train.batch_size());
   }
-  job.log(R"({{"steps": {}, "samples": {}, "accuracy": {}, "batch_size": {}}})", job.step(),
+  job.log(R"({{"steps": {}, "samples": {}, "accuracy": {}, "batch_size": {}}})", job.steps(),
           job.samples(), accuracy ? *accuracy : evaluate(), train.batch_size());
 }
 

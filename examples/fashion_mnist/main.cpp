@@ -45,7 +45,7 @@ void train_and_report(limber::Job& job, const Arguments& args) {
 
   job.log(R"({{"steps": {}, "samples": {}, "accuracy": {}, "test_samples": {}, "batch_size": {}, )"
           R"("weights_hash": "{:016x}", "train_seconds": {:.6f}}})",
-          job.step(), job.samples(), accuracy(), test.size(), train.batch_size(), model.hash(),
+          job.steps(), job.samples(), accuracy(), test.size(), train.batch_size(), model.hash(),
           training.count());
 }
 

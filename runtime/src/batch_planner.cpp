@@ -24,7 +24,7 @@ BatchPlanner::BatchPlanner(JobCore& core, std::string name, const LoaderOptions&
       name_(std::move(name)),
       state_(state),
       adaptive_(options.max_batch_size.value_or(0) > options.batch_size),
-      split_steps_(options.split_steps) {
+      halve_steps_(options.halve_steps) {
   const std::string first = on_rank_0(core.plane, "the choice of a batch size", [&] {
     std::optional<std::int64_t> cap = options.max_local_batch_size;
     if (const auto learnt = core.memory_guard.cap(name_);
@@ -71,7 +71,7 @@ StepLayout BatchPlanner::layout(std::int64_t steps_done, std::int64_t available)
   if (available < plan.batch_size)
     split = split_under(available, replicas, plan.local_bsz(replicas));
 
-  if (split_steps_ && replicas * split.micro_batches == 1 && split.batch_size > 1) {
+  if (halve_steps_ && replicas * split.micro_batches == 1 && split.batch_size > 1) {
     const std::int64_t interval = halving_interval(steps_done);
     // An odd period, so that alternating updates all get their turn.
     if (steps_done % (interval + 1) == interval) split.micro_batches = 2;

@@ -46,7 +46,7 @@ class BatchPlanner {
   std::string name_;
   LoaderRecord& state_;
   bool adaptive_;
-  bool split_steps_;
+  bool halve_steps_;
   Split current_;
   std::optional<Split> announced_;
   std::int64_t announced_for_ = 0;

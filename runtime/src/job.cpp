@@ -30,7 +30,7 @@ Group& Job::group() {
   return core_->plane.group();
 }
 
-std::int64_t Job::step() const {
+std::int64_t Job::steps() const {
   return core_->record.step;
 }
 

@@ -103,6 +103,7 @@ struct JobCore final : Ballot::Voter {
   MemoryGuard memory_guard;
   Hints hints;
   EpochLoop epoch_loop{*this};
+  Job job{*this};
 
   std::vector<std::weak_ptr<GradientsCore>> gradients;
   std::vector<std::weak_ptr<StepCompanion>> companions;

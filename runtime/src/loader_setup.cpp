@@ -73,7 +73,7 @@ LoaderRecord& set_up_loader(JobCore& core, const std::string& name, const Loader
   checks.between("max_local_batch_size", options.max_local_batch_size, 1, kMaxBatchSize);
   checks.between("reference_batch_size", reference, 1, kMaxBatchSize);
   checks.rule(static_cast<bool>(options.scaling), "scaling", "empty", "be a rule");
-  checks.rule(options.split_steps || (largest == initial && initial <= reference), "split_steps",
+  checks.rule(options.halve_steps || (largest == initial && initial <= reference), "halve_steps",
               "false", "be true if the batch adapts or exceeds reference_batch_size");
   checks.prefetch_threads(options.prefetch_threads);
   checks.shared("shuffle", options.shuffle ? "true" : "false");

@@ -51,8 +51,7 @@ int give_up(JobCore& core, const std::exception& error) {
 
 int train(JobCore& core, const std::function<void(Job&)>& trainer) {
   try {
-    Job job(core);
-    trainer(job);
+    trainer(core.job);
     core.check_alive();
     core.course.end_program();
     core.checkpointer.warn_of_unsaved_steps();

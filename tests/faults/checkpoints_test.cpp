@@ -32,7 +32,7 @@ using Saves = Faults;
 TEST_F(Saves, ByStepsKeepTheLastThree) {
   const auto keep_pace = [&](const Moment& moment) {
     if (moment.place != Place::kBackward && moment.place != Place::kEpochEnd) return;
-    EXPECT_TRUE(eventually([&] { return saved_step().value_or(0) >= moment.job.step() / 4 * 4; }));
+    EXPECT_TRUE(eventually([&] { return saved_step().value_or(0) >= moment.job.steps() / 4 * 4; }));
   };
   ASSERT_TRUE(
       start(2, {.at = keep_pace}, {{"LIMBER_CHECKPOINT_EVERY_STEPS", "4"}}).all_exit_with(0));
@@ -44,7 +44,7 @@ TEST_F(Saves, ByTimeOutliveTheDeathOfEveryRank) {
   EXPECT_GT(Settings().checkpoint.every_seconds, 0);
   const auto crash = [&](const Moment& moment) {
     at(Place::kBackward, 0, 2, [] { std::this_thread::sleep_for(Seconds(0.1)); })(moment);
-    if (moment.place != Place::kBackward || moment.job.step() != 6) return;
+    if (moment.place != Place::kBackward || moment.job.steps() != 6) return;
     EXPECT_TRUE(eventually([&] { return saved_step().has_value(); }));
     if (moment.job.rank() == 0) write_file(scratch / "ready", "");
     hang();
@@ -79,15 +79,15 @@ TEST_F(Saves, ASlowDiskStallsNothingMixesNothingAndTakesBoundedMemory) {
     long early_peak = 0;
     train_ledger(own, {.at = [&](const Moment& moment) {
                    if (moment.place != Place::kUpdate) return;
-                   if (own.step() == 0) {
+                   if (own.steps() == 0) {
                      before_each_sync([&] {
                        write_file(scratch / "writing", "");
                        await_file(scratch / "go");
                      });
                    }
-                   if (own.step() == 1) await_file(scratch / "writing");
-                   if (own.step() == 6) early_peak = peak_kib();
-                   if (own.step() < kLastStep) return own.checkpoint();
+                   if (own.steps() == 1) await_file(scratch / "writing");
+                   if (own.steps() == 6) early_peak = peak_kib();
+                   if (own.steps() < kLastStep) return own.checkpoint();
                    own.log("grew by {}", peak_kib() - early_peak < kStateKiB ? "little" : "much");
                    hang();
                  }});
@@ -110,7 +110,7 @@ TEST_F(Saves, ASlowDiskStallsNothingMixesNothingAndTakesBoundedMemory) {
 TEST_F(Saves, WaitWhileGradientsAreNotFiniteSoThatRuinedWeightsPruneNothing) {
   const auto diverge = [&](const Moment& moment) {
     if (moment.place != Place::kBackward) return;
-    const std::int64_t step = moment.job.step();
+    const std::int64_t step = moment.job.steps();
     // Step 4 is skipped, so its save follows step 5. Every step from 10 on is skipped.
     if (step == 3 || step >= 9) moment.gradient[0] = std::nanf("");
     if (step == 6) {
@@ -126,7 +126,7 @@ TEST_F(Saves, WaitWhileGradientsAreNotFiniteSoThatRuinedWeightsPruneNothing) {
 TEST_F(Saves, AStateThatCannotBeCopiedFailsOnlyThatSave) {
   const Trainer trainer = [](Job& own) {
     const auto save = [&](std::ostream&) {
-      if (own.step() == 10) throw std::bad_alloc();
+      if (own.steps() == 10) throw std::bad_alloc();
     };
     const auto saved = own.track("fragile", save, [](std::istream&) {});
     train_ledger(own, {});
@@ -165,7 +165,7 @@ TEST_F(HungDisk, IsReportedWhileTrainingGoesOnAndDoesNotKeepAFailedRankAlive) {
   Cluster job = resume(1, [&](const Moment& moment) {
     at(Place::kBackward, 0, 6, [&] { moment.job.checkpoint(); })(moment);
     // Each later step outlasts the timeout, until the report has been seen.
-    if (moment.place != Place::kBackward || moment.job.step() < 7) return;
+    if (moment.place != Place::kBackward || moment.job.steps() < 7) return;
     if (eventually([&] { return exists(scratch / "seen"); }, Seconds(0.3))) throw Error("enough");
   });
   job[0].await_output("step 7 within 0.2 s (timeout.save); training goes on unsaved");

@@ -57,7 +57,7 @@ std::string summary_of(const Process& rank_0) {
 
 Hook at(Place place, int rank, std::int64_t steps, const std::function<void()>& action) {
   return [=](const Moment& moment) {
-    if (moment.place == place && moment.job.rank() == rank && moment.job.step() == steps) action();
+    if (moment.place == place && moment.job.rank() == rank && moment.job.steps() == steps) action();
   };
 }
 

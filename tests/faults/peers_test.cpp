@@ -164,7 +164,7 @@ TEST_F(Peers, AnotherSurvivorSavesIfTheFirstDiesSaving) {
     if (create_directory(scratch / "died")) die();
   };
   Cluster job = start(3, {.at = [&](const Moment& moment) {
-                        if (moment.job.step() == 1) before_each_sync(first_saver_dies);
+                        if (moment.job.steps() == 1) before_each_sync(first_saver_dies);
                         at(Place::kBackward, 0, 9, die)(moment);
                       }});
   EXPECT_THAT((std::array{job[1].wait(), job[2].wait()}),
@@ -294,7 +294,7 @@ TEST_F(Peers, ANonFiniteGradientSkipsThatUpdateEverywhere) {
 
 TEST_F(Peers, ManyNonFiniteGradientsInARowEndTheJob) {
   const auto spoil = [](const Moment& moment) {
-    if (moment.place == Place::kBackward && moment.job.rank() == 1 && moment.job.step() >= 5) {
+    if (moment.place == Place::kBackward && moment.job.rank() == 1 && moment.job.steps() >= 5) {
       moment.gradient[0] = std::numeric_limits<float>::quiet_NaN();
     }
   };

@@ -216,7 +216,7 @@ TEST_P(Gpus, TimeStepsOnTheDevice) {
     Worker worker(job);
     Gradients gradients = worker.gradients(3);
     StepDriver driver(job, "train", {.batch_size = 8, .max_local_batch_size = 2});
-    while (job.step() < 8 && driver.begin_step()) {
+    while (job.steps() < 8 && driver.begin_step()) {
       for (Step& step : driver.micro_batches(8)) {
         worker.keep_busy(Seconds(kCompute));
         if (step.reduce(gradients)) worker.keep_busy(Seconds(kUpdate));

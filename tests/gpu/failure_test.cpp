@@ -68,7 +68,7 @@ TEST_F(StandInGpu, WaitsOncePerOptimizerStepAndNeverWhileAccumulating) {
     Gradients first = worker.gradients(10);
     Gradients second = worker.gradients(20, ElementType::kBfloat16);
     StepDriver driver(job, "train", {.batch_size = 6, .max_local_batch_size = 1});
-    while (job.step() < 5 && driver.begin_step()) {
+    while (job.steps() < 5 && driver.begin_step()) {
       const int queries = stand_in().queries;
       for (Step& step : driver.micro_batches(6)) {
         EXPECT_EQ(stand_in().queries, queries);

@@ -159,7 +159,7 @@ void train_model(Job& job, const Hook& before_reduce) {
   Gradients gradients = worker.gradients(kSize);
 
   StepDriver driver(job, "train", {.batch_size = kBatch, .max_local_batch_size = 2});
-  while (job.step() < kModelSteps && driver.begin_step()) {
+  while (job.steps() < kModelSteps && driver.begin_step()) {
     for (Step& step : driver.micro_batches(kBatch)) {
       worker.write(gradients.data(),
                    gradient_at(weights, job.samples() + step.offset(), step.size()));

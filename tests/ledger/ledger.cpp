@@ -63,7 +63,7 @@ struct Ledger {
 
 struct Farewell {
   ~Farewell() {
-    std::printf("left at step %lld\n", static_cast<long long>(job.step()));
+    std::printf("left at step %lld\n", static_cast<long long>(job.steps()));
     std::fflush(stdout);
   }
   const Job& job;
@@ -111,7 +111,7 @@ void train_ledger(Job& job, const LedgerOptions& options) {
     throw Error("AUDIT: the ranks' weights differ");
   job.log(
       R"({{"steps": {}, "samples": {}, "applied": {}, "batch_size": {}, "weights_hash": "{:x}"}})",
-      job.step(), job.samples(), std::reduce(ledger.counts.begin(), ledger.counts.end()),
+      job.steps(), job.samples(), std::reduce(ledger.counts.begin(), ledger.counts.end()),
       train.batch_size(), ledger.hash());
 }
 

@@ -102,7 +102,7 @@ TEST_P(NoiseScale, IsEstimatedWithoutBiasAndGivesAdaScalesGain) {
       if (step.reduce(gradients)) factor = step.lr_factor();
     }
     EXPECT_NEAR(factor, (80.0 + 40) / (80 / 3.5 + 40), 0.06);
-    EXPECT_NEAR(job.progress() / static_cast<double>(job.step()), factor, 0.06);
+    EXPECT_NEAR(job.progress() / static_cast<double>(job.steps()), factor, 0.06);
   }));
   const LoaderRecord loader = saved().loaders.at("train");
   EXPECT_NEAR(loader.grad_sqr(), 40, 2);

@@ -73,7 +73,7 @@ TEST_F(Rules, AStepCommitsOnAdvanceAndMayReduceSeveralOrAlternatingGradients) {
     Gradients first(job, 3);
     Gradients second(job, 50);
     for (auto& step : train) {
-      EXPECT_EQ(job.step(), step.number() - 1);
+      EXPECT_EQ(job.steps(), step.number() - 1);
       const auto offset = static_cast<float>(step.offset());
       std::ranges::fill(first.span(), offset);
       std::ranges::fill(second.span(), 2 * offset);
@@ -82,9 +82,9 @@ TEST_F(Rules, AStepCommitsOnAdvanceAndMayReduceSeveralOrAlternatingGradients) {
         continue;
       EXPECT_THAT(first.span(), Each(turn != 3 ? 1.5F : offset));
       EXPECT_THAT(second.span(), Each(turn != 2 ? 3 : 2 * offset));
-      EXPECT_EQ(job.step(), step.number() - 1);
+      EXPECT_EQ(job.steps(), step.number() - 1);
     }
-    EXPECT_EQ(job.step(), 3);
+    EXPECT_EQ(job.steps(), 3);
   }));
 }
 
@@ -189,7 +189,7 @@ TEST_F(Rules, AfterCommitAnEvaluationInsideTheLoopCanBeStopped) {
     Gradients gradients(job, 1);
     train_pass(train, gradients, [&](Step& step) {
       step.commit();
-      if (job.step() < 2) return;
+      if (job.steps() < 2) return;
       for ([[maybe_unused]] auto& batch : test) job.request_stop();
     });
   }));
@@ -210,7 +210,7 @@ TEST_F(Rules, BreakEndsThePassAndDiscardsAPartialAccumulation) {
         EXPECT_EQ(gradients.span()[0], 1);
         if (epoch == 1) break;  // after an update, which counts
       }
-      EXPECT_EQ(job.step(), (std::array{0, 1, 4})[epoch]);
+      EXPECT_EQ(job.steps(), (std::array{0, 1, 4})[epoch]);
     }
   }));
 }
@@ -255,10 +255,10 @@ TEST_F(Rules, EffectiveEpochsEndThePassAtTheProgressAndThenFinishTheBody) {
     Gradients gradients(job, 1);
     for (const int epoch : job.effective_epochs(1.5)) {
       train_pass(train, gradients, [&](Step& step) {
-        EXPECT_DOUBLE_EQ(job.fraction_done(), static_cast<double>(job.step()) / 9);
+        EXPECT_DOUBLE_EQ(job.fraction_done(), static_cast<double>(job.steps()) / 9);
         if (step.number() == 9) job.request_stop();
       });
-      job.log("> epoch {} ends at step {}, progress {}", epoch, job.step(), job.progress());
+      job.log("> epoch {} ends at step {}, progress {}", epoch, job.steps(), job.progress());
     }
   };
   ASSERT_TRUE(launch(2, 143, trainer));
@@ -332,8 +332,8 @@ TEST_F(BadOptions, GetAnErrorNamingTheFieldTheValueAndTheRule) {
        loader(9, {.batch_size = 1, .max_local_batch_size = 0})},
       {"reference_batch_size is -1, but must be at least 1",
        loader(9, {.batch_size = 1, .reference_batch_size = -1})},
-      {"split_steps is false, but must be true if",
-       loader(9, {.batch_size = 1, .max_batch_size = 2, .split_steps = false})},
+      {"halve_steps is false, but must be true if",
+       loader(9, {.batch_size = 1, .max_batch_size = 2, .halve_steps = false})},
       {"prefetch_threads is -1, but must be from 0 to 256",
        loader(9, {.batch_size = 1, .prefetch_threads = -1})},
       {"loader \"test\": local_batch_size is 0, but must be at least 1",

@@ -18,7 +18,7 @@ inline Trainer walk(std::int64_t steps, const std::function<void(Job&, std::int6
     for ([[maybe_unused]] const int epoch : job.epochs(1)) {
       for (auto& step : train) {
         gradients.span()[0] = 1 + static_cast<float>(step.seed() % 100) / 100;
-        if (during) during(job, job.step() + 1);
+        if (during) during(job, job.steps() + 1);
         std::ignore = step.reduce(gradients);
       }
     }

@@ -145,7 +145,7 @@ TEST_F(Ending, AnyRankCanFinishTheJobForGoodAtOneStep) {
         .at =
             [&](const Moment& moment) {
               Job& job = moment.job;
-              if (job.rank() == asking && job.step() == 20 && moment.place == Place::kBackward) {
+              if (job.rank() == asking && job.steps() == 20 && moment.place == Place::kBackward) {
                 job.finish("a plateau");
               }
             },

@@ -244,7 +244,7 @@ TEST_F(Torch, RefusesMisuseAndCarriesOn) {
       update();
       EXPECT_THAT(update, refusal("takes one update"));
     }
-    EXPECT_EQ(job.step(), 2);
+    EXPECT_EQ(job.steps(), 2);
   });
 }
 

@@ -28,17 +28,21 @@ class TrainingLoop : public Loop {
 
 }  // namespace detail
 
+template <Dataset T>
+class DataLoader;
+
 /// A Step with its data.
 template <Dataset T>
 class DataStep : public Step {
  public:
-  explicit DataStep(detail::TrainingLoop& loop) : Step(loop.driver()), fetched_(&loop.fetched()) {}
-
   /// What the dataset's fetch returned.
   [[nodiscard]] auto& batch() const { return detail::BatchSlotOf<T>::batch_in(*fetched_->slot); }
   [[nodiscard]] std::span<const std::int64_t> indices() const { return fetched_->request.indices; }
 
  private:
+  friend class DataLoader<T>;
+  explicit DataStep(detail::TrainingLoop& loop) : Step(loop.driver()), fetched_(&loop.fetched()) {}
+
   const detail::Fetched* fetched_;
 };
 

@@ -12,7 +12,8 @@ namespace limber {
 
 struct FetchRequest {
   std::span<const std::int64_t> indices;
-  /// One for each index, for augmentation. It depends on the epoch, but not on the rank or batch.
+  /// One for each index, for augmentation. It differs between training passes, and never
+  /// depends on the rank or the batch.
   std::span<const std::uint64_t> seeds;
 };
 

@@ -29,11 +29,13 @@ class EvaluationLoop : public Loop {
 
 }  // namespace detail
 
+template <Dataset T>
+class EvalLoader;
+
 /// One batch of an evaluation. Valid until its loop advances.
 template <Dataset T>
 class EvalStep {
  public:
-  explicit EvalStep(detail::EvaluationLoop& loop) : loop_(&loop) {}
   EvalStep(const EvalStep&) = delete;
   EvalStep& operator=(const EvalStep&) = delete;
 
@@ -54,6 +56,9 @@ class EvalStep {
   }
 
  private:
+  friend class EvalLoader<T>;
+  explicit EvalStep(detail::EvaluationLoop& loop) : loop_(&loop) {}
+
   detail::EvaluationLoop* loop_;
 };
 

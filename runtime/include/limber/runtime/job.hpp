@@ -30,6 +30,9 @@ struct TrackOptions {
 /// Keeps a state in the job's checkpoints for as long as it lives. Declare it after the state.
 class [[nodiscard]] Tracked {
  public:
+  Tracked(Tracked&&) noexcept = default;
+  Tracked& operator=(Tracked&&) noexcept = default;
+
   /// Whether the state came from a checkpoint.
   [[nodiscard]] bool restored() const { return restored_; }
 
@@ -44,6 +47,10 @@ class [[nodiscard]] Tracked {
 
 /// Keeps a source in the job's memory snapshots for as long as it lives.
 class [[nodiscard]] MemoryWatch {
+ public:
+  MemoryWatch(MemoryWatch&&) noexcept = default;
+  MemoryWatch& operator=(MemoryWatch&&) noexcept = default;
+
  private:
   friend class Job;
   explicit MemoryWatch(std::shared_ptr<void> source) : source_(std::move(source)) {}
@@ -55,7 +62,6 @@ class [[nodiscard]] MemoryWatch {
 /// marked collective, and the loops, must be reached by all ranks in the same order.
 class Job {
  public:
-  explicit Job(JobCore& core) : core_(&core) {}
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
@@ -65,7 +71,7 @@ class Job {
   [[nodiscard]] Group& group();
 
   /// Optimizer steps and samples committed, over all restarts.
-  [[nodiscard]] std::int64_t step() const;
+  [[nodiscard]] std::int64_t steps() const;
   [[nodiscard]] std::int64_t samples() const;
   /// The current epoch, from 0; outside the loop, the number finished.
   [[nodiscard]] int epoch() const;
@@ -125,7 +131,9 @@ class Job {
   [[nodiscard]] StepProfiler& profiler();
 
  private:
+  friend JobCore;
   friend JobCore& core_of(Job& job);
+  explicit Job(JobCore& core) : core_(&core) {}
   void print_line(fmt::string_view format, fmt::format_args args) const;
 
   JobCore* core_;

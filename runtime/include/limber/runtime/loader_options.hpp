@@ -18,9 +18,9 @@ struct LoaderOptions {
   /// The batch that the learning rate was tuned for; by default batch_size.
   std::optional<std::int64_t> reference_batch_size;
   ScalingRule scaling = scaling::adascale();
-  /// A lone replica that does not accumulate measures gradient noise by splitting some steps in
-  /// two. Turning that off needs a fixed batch that is no larger than the reference batch.
-  bool split_steps = true;
+  /// A lone replica that does not accumulate measures gradient noise by halving some
+  /// steps. Turning that off needs a fixed batch that is no larger than the reference batch.
+  bool halve_steps = true;
 
   /// DataLoader only: false visits the samples in order.
   bool shuffle = true;

@@ -14,7 +14,6 @@ class Driver;
 /// One micro-batch of an optimizer step. Valid until its loop advances.
 class Step {
  public:
-  explicit Step(Driver& driver) : driver_(&driver) {}
   Step(const Step&) = delete;
   Step& operator=(const Step&) = delete;
 
@@ -50,10 +49,14 @@ class Step {
   [[nodiscard]] double gain() const;
 
   /// Says that the update is done, which advancing the loop otherwise does. Call it before
-  /// evaluating inside the loop, so that the job can stop or save meanwhile.
+  /// evaluating inside the loop, so that the job can stop or save meanwhile. Not for a StepDriver.
   void commit();
 
+ protected:
+  explicit Step(Driver& driver) : driver_(&driver) {}
+
  private:
+  friend class StepDriver;
   Driver* driver_;
 };
 
