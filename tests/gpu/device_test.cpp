@@ -33,10 +33,18 @@ Values pattern(std::size_t size, int part) {
 }
 
 // Rank r takes parts [r·count, (r + 1)·count). Every third has weight 0, and holds NaN.
-void check_reduction(Job& job, Worker& worker, std::size_t size, ElementType element, int count) {
+void check_reduction(Job& job, Worker& worker, std::size_t size, ElementType element, int count,
+                     const Values& norm_factors = {}) {
   const auto weight_of = [](int part) { return part % 3 == 1 ? 0.0 : 3.0 + 2 * part; };
+  const auto factor = [&](std::size_t i) { return norm_factors.empty() ? 1.0 : norm_factors[i]; };
   Gradients gradients = worker.gradients(size, element);
   GradientBuffer& buffer = buffer_of(gradients);
+  cuda::Memory factors_on_gpu;
+  if (!norm_factors.empty()) {
+    factors_on_gpu = worker.allocate(size * sizeof(float));
+    worker.write(factors_on_gpu.get(), norm_factors);
+    buffer.weigh_norms({static_cast<const float*>(factors_on_gpu.get()), size});
+  }
   Reduction got;
   for (int part = job.rank() * count, last = part + count - 1; part <= last; ++part) {
     worker.write(gradients.data(), weight_of(part) > 0 ? pattern(size, part) : Values(size, NAN),
@@ -51,7 +59,7 @@ void check_reduction(Job& job, Worker& worker, std::size_t size, ElementType ele
     const Values values = pattern(size, part);
     for (std::size_t i = 0; i < size; ++i) {
       sum[i] += weight_of(part) * values[i];
-      expected.scatter += weight_of(part) * values[i] * values[i];
+      expected.scatter += factor(i) * weight_of(part) * values[i] * values[i];
     }
     expected.weight += weight_of(part);
     expected.parts += weight_of(part) > 0 ? 1 : 0;
@@ -61,7 +69,7 @@ void check_reduction(Job& job, Worker& worker, std::size_t size, ElementType ele
   std::size_t wrong = 0;
   for (std::size_t i = 0; i < size; ++i) {
     wrong += std::abs(mean[i] - sum[i] / expected.weight) <= tolerance ? 0 : 1;
-    expected.mean_sqr += static_cast<double>(mean[i]) * mean[i];
+    expected.mean_sqr += factor(i) * mean[i] * mean[i];
   }
   expected.scatter -= expected.weight * expected.mean_sqr;
   EXPECT_EQ(wrong, 0) << "of " << size << ", in " << count << " micro-batches";
@@ -83,6 +91,19 @@ TEST_P(Gpus, GiveTheWeightedMeanAndItsNorms) {
             check_reduction(job, worker, size, element, count);
           }
         }
+      }
+    }));
+  }
+}
+
+TEST_P(Gpus, WeighTheNormsButNotTheMean) {
+  Values factors(1031);
+  for (std::size_t i = 0; i < factors.size(); ++i) factors[i] = static_cast<float>(i % 7) / 2;
+  for (const int replicas : {1, 2}) {
+    EXPECT_TRUE(launch(replicas, 0, [&](Job& job) {
+      Worker worker(job);
+      for (const ElementType element : {ElementType::kFloat32, ElementType::kBfloat16}) {
+        check_reduction(job, worker, factors.size(), element, 3, factors);
       }
     }));
   }
@@ -183,8 +204,11 @@ TEST_P(Gpus, SaveAndRestoreAStateOfSeveralPieces) {
 TEST_P(Gpus, ResumeBitForBit) {
   Cluster unbroken = start_model(2, {});
   ASSERT_TRUE(unbroken.all_exit_with(0));
-  ASSERT_THAT(unbroken[0].out(), HasSubstr("weights: "));
-  EXPECT_EQ(unbroken[1].out(), unbroken[0].out());
+  const std::string out = unbroken[0].out();  // NCCL_DEBUG adds other lines
+  const std::size_t first = out.find("weights: ");
+  ASSERT_NE(first, std::string::npos);
+  const std::string weights = out.substr(first, out.find('\n', first) + 1 - first);
+  EXPECT_THAT(unbroken[1].out(), HasSubstr(weights));
 
   job_name = "stopped";
   const Hook stop = [](Step& step, Gradients&) {
@@ -194,7 +218,7 @@ TEST_P(Gpus, ResumeBitForBit) {
   EXPECT_LT(saved().step, kModelSteps);
   Cluster resumed = start_model(2, {});
   ASSERT_TRUE(resumed.all_exit_with(0));
-  EXPECT_EQ(resumed[0].out(), unbroken[0].out());
+  EXPECT_THAT(resumed[0].out(), HasSubstr(weights));
 }
 
 TEST_P(Gpus, SaveWhenAPeerIsKilledInAReduction) {

@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "fixture.hpp"
+#include "job_core.hpp"
 
 namespace limber::test {
 namespace {
@@ -149,6 +150,27 @@ TEST_F(StandInGpu, GivesUpTogetherOnEachKindOfNcclError) {
     EXPECT_EQ(saved().step, 3);
     EXPECT_TRUE(start_model(2, {}).all_exit_with(0)) << name;
   }
+}
+
+TEST_F(StandInGpu, DistrustsASumThatAPeersAbortHasEnded) {
+  const auto fault = [](Gradients&) { stand_in().peer_aborts = true; };
+  Cluster cluster = start(2, model_with_fault(0, fault, expect_aborted));
+  ASSERT_TRUE(cluster.all_exit_with(exit_code::kRestart));
+  EXPECT_THAT(cluster[0].err(), HasSubstr("rank 0 got an incomplete sum in step.reduce"));
+  EXPECT_EQ(saved().step, 3);
+  EXPECT_TRUE(start_model(2, {}).all_exit_with(0));
+}
+
+TEST_F(StandInGpu, DistrustsAFinishedSumOnceTheGroupHasFailed) {
+  EXPECT_TRUE(launch(2, exit_code::kRestart, [](Job& job) {
+    Worker worker(job);
+    Gradients gradients = worker.gradients(3);
+    buffer_of(gradients).queue_reduce(1, false);
+    worker.allocate(4).reset();  // waits for every stream
+    core_of(job).plane.fail({GroupFailure::Kind::kPeerLost, "a peer was lost"});
+    buffer_of(gradients).reduce(1, false);
+    ADD_FAILURE() << "the sum was trusted";
+  }));
 }
 
 TEST_F(StandInGpu, GivesUpOnACallThatStaysInProgress) {

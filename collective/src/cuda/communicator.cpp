@@ -71,19 +71,13 @@ bool Communicator::connect() {
   return await(kConnectTag, [] { return true; });
 }
 
-bool Communicator::queue_sums(std::span<const Summand> summands, CUstream stream) {
+bool Communicator::queue_sum(const Summand& summand, CUstream stream) {
   operation_ = plane_.enter(Lane::kGradients);
   ncclResult_t result = ncclSuccess;
   if (const std::scoped_lock lock(mutex_); handle_ != nullptr) {
     const Context::Scope scope(context_);
-    result = api_->ncclGroupStart();
-    for (const Summand& each : summands) {
-      if (is_error(result)) break;
-      result = api_->ncclAllReduce(each.data, each.data, each.count, nccl_type(each.type), ncclSum,
-                                   handle_, stream);
-    }
-    const ncclResult_t ended = api_->ncclGroupEnd();
-    if (!is_error(result)) result = ended;
+    result = api_->ncclAllReduce(summand.data, summand.data, summand.count, nccl_type(summand.type),
+                                 ncclSum, handle_, stream);
     report(result, kReductionTag);
   }
   // The communicator's state need not show that a call was refused.
@@ -99,16 +93,16 @@ bool Communicator::wait_for(CUstream stream) {
 bool Communicator::await(std::string_view tag, const std::function<bool()>& condition) {
   WaitWatch watch(plane_, operation_, tag);
   for (Backoff backoff;; backoff.pause()) {
-    const bool failed = plane_.failed();
     const bool holds = condition();
-    // Read after the condition: an abort also ends the kernels, with rubbish as their result.
+    // Both are read after the condition: an abort, here or on a peer, also ends the kernels, with
+    // rubbish as their result.
     const int result = state();
-    if (holds && result == ncclSuccess) return true;
-    if (failed || is_error(result)) {
+    if (plane_.failed() || is_error(result)) {
       const std::scoped_lock lock(mutex_);
       report(result, tag);
       break;
     }
+    if (holds && result == ncclSuccess) return true;
     watch.note_still_waiting();
   }
   abort();

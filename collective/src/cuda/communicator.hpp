@@ -3,7 +3,6 @@
 #include <condition_variable>
 #include <functional>
 #include <mutex>
-#include <span>
 #include <thread>
 
 #include "context.hpp"
@@ -39,8 +38,8 @@ class Communicator {
 
   /// Collective, on the training thread.
   [[nodiscard]] bool connect();
-  /// Collective. Returns once the sums are in the stream, so that more work may follow them.
-  [[nodiscard]] bool queue_sums(std::span<const Summand> summands, CUstream stream);
+  /// Collective. Returns once the sum is in the stream, so that more work may follow it.
+  [[nodiscard]] bool queue_sum(const Summand& summand, CUstream stream);
   /// Waits for all that is queued on `stream`.
   [[nodiscard]] bool wait_for(CUstream stream);
 

@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 #include <numeric>
 #include <tuple>
 #include <utility>
@@ -17,7 +16,7 @@ std::size_t divide_up(std::size_t value, std::size_t divisor) {
 
 }  // namespace
 
-// A reduction is a pass that weighs, NCCL's sum, a pass that divides, and a copy of the tally.
+// A reduction is a pass that weighs, NCCL's sums, a pass that divides, and a copy of the tally.
 // A single replica knows the whole weight, so its first pass gives the mean.
 class DeviceReducer::Buffer final : public GradientBuffer {
  public:
@@ -73,6 +72,8 @@ class DeviceReducer::Buffer final : public GradientBuffer {
     if (std::exchange(queued_, false)) context_.order(own_stream(), trainer_stream_, event_.get());
   }
 
+  void weigh_norms(std::span<const float> factors) override { norm_factors_ = factors.data(); }
+
   void queue_reduce(double weight, bool flag) override {
     if (std::exchange(queued_, true)) return;
     in_flight_ = true;
@@ -82,15 +83,19 @@ class DeviceReducer::Buffer final : public GradientBuffer {
     pass.share.flags = flag ? 1 : 0;
     pass.share.buffer_id = id_;
     pass.share.buffer_id_sqr = id_ * id_;
+    pass.share.serial = serial_ = ++reducer_.reductions_queued_;
 
     context_.order(trainer_stream_, own_stream(), event_.get());
     context_.launch(pass, own_stream());
     if (peers != nullptr) {
       using Type = Summand::Type;
-      const std::array sums{Summand{tally_.get(), kShareDoubles + blocks_, Type::kDouble},
-                            Summand{gradient_.get(), layout_.size,
-                                    layout_.bfloat16 ? Type::kBfloat16 : Type::kFloat}};
-      if (!peers->queue_sums(sums, own_stream())) return;  // reduce() raises it
+      const Summand gradient{gradient_.get(), layout_.size,
+                             layout_.bfloat16 ? Type::kBfloat16 : Type::kFloat};
+      const Summand tally{tally_.get(), kShareDoubles + blocks_, Type::kDouble};
+      // The tally goes second, in a kernel of its own, and so vouches for the gradient.
+      if (!peers->queue_sum(gradient, own_stream()) || !peers->queue_sum(tally, own_stream())) {
+        return;  // reduce() raises it
+      }
       context_.launch(blank(Pass::Kind::kAverage), own_stream());
     }
     context_.copy_to_host(host_tally_.get(), tally_.get(), tally_bytes(), own_stream());
@@ -119,9 +124,11 @@ class DeviceReducer::Buffer final : public GradientBuffer {
     return {.kind = kind,
             .bfloat16 = layout_.bfloat16,
             .blocks = blocks_,
+            .size = layout_.size,
             .groups = groups_,
             .gradient = gradient_.get(),
             .accumulator = static_cast<float*>(accumulator_.get()),
+            .norm_factors = norm_factors_,
             .tally = static_cast<double*>(tally_.get())};
   }
 
@@ -139,9 +146,15 @@ class DeviceReducer::Buffer final : public GradientBuffer {
     return pass;
   }
 
-  Reduction read_tally() {
-    const auto& sum = *static_cast<const Share*>(host_tally_.get());
+  void check_whole(const Share& sum) {
     ControlPlane& plane = reducer_.plane_;
+    // A peer's aborted kernel still signals its neighbours, whose own then end with no error.
+    if (sum.serial != plane.size() * serial_) {
+      plane.fail({GroupFailure::Kind::kPeerLost,
+                  fmt::format("rank {} got an incomplete sum in {}: a peer has aborted NCCL",
+                              plane.rank(), kReductionTag)});
+      plane.raise();
+    }
     if (sum.buffer_id != plane.size() * id_ || sum.buffer_id_sqr != plane.size() * id_ * id_) {
       plane.fail({GroupFailure::Kind::kMismatch,
                   fmt::format("ranks called different collectives: rank {} is in {} of the GPU's "
@@ -149,6 +162,11 @@ class DeviceReducer::Buffer final : public GradientBuffer {
                               plane.rank(), kReductionTag, id_)});
       plane.raise();
     }
+  }
+
+  Reduction read_tally() {
+    const auto& sum = *static_cast<const Share*>(host_tally_.get());
+    check_whole(sum);
     const double* const weighted = static_cast<const double*>(host_tally_.get()) + kShareDoubles;
     const double* const mean = weighted + blocks_;
     const double mean_sqr = std::accumulate(mean, mean + blocks_, 0.0);
@@ -171,7 +189,9 @@ class DeviceReducer::Buffer final : public GradientBuffer {
   Memory tally_;
   Memory host_tally_;
   Event event_;
+  const float* norm_factors_ = nullptr;
   Share share_;
+  double serial_ = 0;
   bool queued_ = false;     // a reduction awaits its reduce()
   bool in_flight_ = false;  // the reducer's stream may still use this memory
 };

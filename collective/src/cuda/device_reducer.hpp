@@ -30,6 +30,7 @@ class DeviceReducer {
   Stream stream_;
   std::unique_ptr<Communicator> communicator_;
   std::uint32_t buffers_made_ = 0;
+  std::uint32_t reductions_queued_ = 0;
 };
 
 }  // namespace limber::cuda

@@ -11,8 +11,6 @@
   X(ncclCommFinalize)        \
   X(ncclCommDestroy)         \
   X(ncclCommAbort)           \
-  X(ncclGroupStart)          \
-  X(ncclGroupEnd)            \
   X(ncclAllReduce)
 
 namespace limber::cuda {

@@ -26,6 +26,7 @@ struct Share {
   double flags = 0;
   double buffer_id = 0;
   double buffer_id_sqr = 0;
+  double serial = 0;  ///< Of the reduction, so that neither a partial sum nor a stale one passes.
 };
 inline constexpr unsigned kShareDoubles = sizeof(Share) / sizeof(double);
 
@@ -42,9 +43,11 @@ struct Pass {
   bool bfloat16 = false;
   bool accumulated = false;  ///< Whether the accumulator and the tally hold earlier micro-batches.
   unsigned blocks = 0;
+  std::uint64_t size = 0;
   std::uint64_t groups = 0;
   void* gradient = nullptr;
   float* accumulator = nullptr;
+  const float* norm_factors = nullptr;  ///< What each square counts by, if set. Not padded.
   /// A Share, each block's Σ weight·|micro-batch|², then each block's |result|². The host adds the
   /// blocks up: there are no atomics, so every rank and every run gets the same bits.
   double* tally = nullptr;
@@ -103,7 +106,7 @@ LIMBER_ANYWHERE Packet<float> store(void* buffer, bool bfloat16, std::uint64_t g
   return values;
 }
 
-/// One thread's part. Squares are doubles, in which they are exact and cannot overflow.
+/// One thread's part. Squares are doubles, in which they cannot overflow.
 LIMBER_ANYWHERE Squares run_thread(const Pass& pass, unsigned block, unsigned thread) {
   const bool average = pass.kind == Pass::Kind::kAverage;
   const double weight = average ? pass.tally[0] : pass.weight;
@@ -124,8 +127,11 @@ LIMBER_ANYWHERE Squares run_thread(const Pass& pass, unsigned block, unsigned th
     }
     result = store(target, pass.bfloat16 && !to_accumulator, group, result);
     for (unsigned i = 0; i < kGroup; ++i) {
-      squares.gradient += static_cast<double>(values.at[i]) * values.at[i];
-      squares.result += static_cast<double>(result.at[i]) * result.at[i];
+      const std::uint64_t element = group * kGroup + i;
+      const double factor =
+          pass.norm_factors != nullptr && element < pass.size ? pass.norm_factors[element] : 1;
+      squares.gradient += factor * values.at[i] * values.at[i];
+      squares.result += factor * result.at[i] * result.at[i];
     }
   }
   return squares;

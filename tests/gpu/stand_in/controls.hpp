@@ -18,6 +18,8 @@ struct StandIn {
   std::atomic<int> state_error = 0;  ///< From the call that reads that state.
   std::atomic<int> call_error = 0;   ///< From ncclAllReduce, leaving the state as it is.
   std::atomic<bool> stuck_in_progress = false;
+  /// From the next sum of gradients on, sums end at once, with stale values and no error.
+  std::atomic<bool> peer_aborts = false;
   std::atomic<bool> stalled = false;  ///< No stream makes progress.
 
   std::atomic<int> queries = 0;

@@ -71,7 +71,7 @@ bool holds(const Blocks& blocks, const void* memory, std::size_t bytes) {
 }
 
 auto enter() {
-  expect(!context_stack.empty(), "a call needs a current context");
+  limber::test::expect_context();
   return limber::test::lock_device();
 }
 
@@ -127,6 +127,7 @@ void run_kernel(const limber::cuda::Pass& pass) {
   if (pass.accumulated || pass.kind == Pass::Kind::kAccumulate) {
     expect_on_device(pass.accumulator, pass.groups * kGroup * sizeof(float));
   }
+  if (pass.norm_factors != nullptr) expect_on_device(pass.norm_factors, pass.size * sizeof(float));
   for (unsigned block = 0; block < pass.blocks; ++block) {
     Squares sum;
     for (unsigned thread = 0; thread < kThreads; ++thread) {
@@ -163,6 +164,10 @@ void enqueue(CUstream stream, Work work) {
 
 void reserve(CUstream stream, bool reserved) {
   queues[stream].reserved = reserved;
+}
+
+void expect_context() {
+  expect(!context_stack.empty(), "a call needs a current context");
 }
 
 void expect_on_device(const void* memory, std::size_t bytes) {

@@ -1,13 +1,16 @@
 // Stands in for libnccl.so.2. Ranks exchange files in a folder that the id names. As with NCCL, a
-// lost peer raises no error: it stalls the stream until the communicator is aborted.
+// lost peer raises no error: it stalls the stream until the communicator is aborted, and a peer
+// that aborts may end a sum with wrong values.
 
 #include <nccl.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <memory>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -29,6 +32,8 @@ struct ncclComm {
   bool finalized = false;
   bool aborted = false;
   bool freed = false;
+  bool cut_short = false;
+  std::vector<double> last_doubles;
 
   [[nodiscard]] std::filesystem::path part(int operation, int from) const {
     return folder / (std::to_string(operation) + "." + std::to_string(from));
@@ -65,13 +70,10 @@ struct Sum {
   std::size_t count;
   ncclDataType_t type;
   ncclComm_t comm;
-  CUstream stream;
 };
 
 // Kept after they are freed, so that a later use is caught.
 std::vector<std::unique_ptr<ncclComm>> communicators;
-thread_local bool grouping = false;
-thread_local std::vector<Sum> group;
 
 template <class Element, class Add>
 bool add_up(const Sum& sum, int operation, Add add) {
@@ -93,15 +95,24 @@ bool add_up(const Sum& sum, int operation, Add add) {
 
 bool run(const Sum& sum, int operation) {
   using namespace limber::cuda;
-  if (sum.comm->aborted) {
-    // It leaves what looks like a result.
-    for (std::size_t i = 0; sum.type == ncclFloat64 && i < sum.count; ++i) {
-      static_cast<double*>(sum.data)[i] *= sum.comm->size;
-    }
+  ncclComm& comm = *sum.comm;
+  const std::span doubles(static_cast<double*>(sum.data), sum.type == ncclFloat64 ? sum.count : 0);
+  if (comm.aborted) {
+    for (double& value : doubles) value *= comm.size;  // which looks like a result
+    return true;
+  }
+  comm.cut_short = comm.cut_short || (limber_stand_in()->peer_aborts && doubles.empty());
+  if (comm.cut_short) {
+    comm.last_doubles.resize(doubles.size());
+    std::ranges::copy(comm.last_doubles, doubles.begin());
     return true;
   }
   if (sum.type == ncclFloat32) return add_up<float>(sum, operation, std::plus());
-  if (sum.type == ncclFloat64) return add_up<double>(sum, operation, std::plus());
+  if (sum.type == ncclFloat64) {
+    if (!add_up<double>(sum, operation, std::plus())) return false;
+    comm.last_doubles.assign(doubles.begin(), doubles.end());
+    return true;
+  }
   expect(sum.type == ncclBfloat16, "the type is one that the stand-in knows");
   return add_up<std::uint16_t>(sum, operation, [](std::uint16_t left, std::uint16_t right) {
     return to_bfloat16(from_bfloat16(left) + from_bfloat16(right));
@@ -140,7 +151,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
   const auto lock = lock_device();
-  expect(!grouping && config->magic == 0xcafebeef, "the config is initialised, outside a group");
+  limber::test::expect_context();  // or NCCL takes GPU 0
+  expect(config->magic == 0xcafebeef, "the config is initialised");
   ncclComm* const made = communicators.emplace_back(std::make_unique<ncclComm>()).get();
   *made = {
       .folder = id.internal + 1, .rank = rank, .size = size, .blocking = config->blocking != 0};
@@ -163,33 +175,17 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclGroupStart() {
-  expect(!std::exchange(grouping, true), "a group is ended before the next");
-  return ncclSuccess;
-}
-
 ncclResult_t ncclAllReduce(const void* send, void* receive, std::size_t count, ncclDataType_t type,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   const auto lock = enter(comm);
   expect(send == receive && op == ncclSum, "the stand-in only sums in place");
   expect(!comm->in_progress && !comm->finalized, "a collective finds the communicator ready");
   if (const int error = limber_stand_in()->call_error) return static_cast<ncclResult_t>(error);
-  group.push_back({receive, count, type, comm, stream});
-  return grouping ? ncclSuccess : ncclGroupEnd();
-}
-
-ncclResult_t ncclGroupEnd() {
-  const auto lock = lock_device();
-  grouping = false;
-  if (group.empty()) return ncclSuccess;
-  const std::vector<Sum> sums = std::exchange(group, {});
-  limber::test::reserve(sums.front().stream, true);
-  return sums.front().comm->begin([sums] {
-    limber::test::reserve(sums.front().stream, false);
-    for (const Sum& sum : sums) {
-      limber::test::enqueue(
-          sum.stream, [sum, operation = ++sum.comm->operations] { return run(sum, operation); });
-    }
+  limber::test::reserve(stream, true);
+  return comm->begin([stream, sum = Sum{receive, count, type, comm}] {
+    limber::test::reserve(stream, false);
+    limber::test::enqueue(
+        stream, [sum, operation = ++sum.comm->operations] { return run(sum, operation); });
     return true;
   });
 }

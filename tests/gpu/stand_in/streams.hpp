@@ -21,6 +21,7 @@ std::unique_lock<std::recursive_mutex> lock_device();
 void enqueue(CUstream stream, Work work);
 /// While NCCL has yet to put its kernel in a stream, nothing else may be put there.
 void reserve(CUstream stream, bool reserved);
+void expect_context();
 void expect_on_device(const void* memory, std::size_t bytes);
 void expect(bool holds, const char* rule);
 

@@ -48,7 +48,7 @@ class GradientBuffer {
 
   /// From now on each element's square counts by its factor in a Reduction's norms; the mean is
   /// unchanged. The factors are finite, the same on every rank, and read until the buffer's end.
-  /// A device's buffer ignores them.
+  /// For a device's buffer they are on that device, and are written on the trainer's stream.
   virtual void weigh_norms(std::span<const float> /*factors*/) {}
 };
 
