@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <numeric>
 #include <variant>
 #include <vector>
 
 #include "limber/base/internal/files.hpp"
+#include "spelling.hpp"
 
 namespace limber {
 namespace {
@@ -118,37 +118,18 @@ std::string lower_case(std::string text) {
   return text;
 }
 
-std::size_t edit_distance(std::string_view from, std::string_view to) {
-  std::vector<std::size_t> row(to.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : from.substr(0, 256)) {
-    std::size_t diagonal = row[0]++;
-    for (std::size_t j = 1; j < row.size(); ++j) {
-      const std::size_t replace = diagonal + (letter == to[j - 1] ? 0 : 1);
-      diagonal = std::exchange(row[j], std::min({replace, row[j] + 1, row[j - 1] + 1}));
-    }
-  }
-  return row.back();
-}
-
-std::string_view last_part(std::string_view key) {
-  return key.substr(key.rfind('.') + 1);
-}
-
-// A name that was cut short, or put in the wrong section, is nearer than its letters say.
-std::string nearest(std::string_view name, const std::vector<std::string>& known) {
-  return std::ranges::min(known, {}, [&](const std::string& candidate) {
-    const bool related = candidate.starts_with(name) || last_part(candidate) == last_part(name);
-    const std::size_t distance = edit_distance(name, candidate);
-    return std::pair(!related && distance > 1, distance);
-  });
-}
-
 // Two wrong letters make another word of a short name: LIMBER_BIN is no slip for LIMBER_DIR.
 bool is_slip_for(std::string_view name, std::string_view known) {
   const bool is_short = known.size() <= std::string_view("LIMBER_RANK").size();
   return edit_distance(name, known) <=
          (is_short && !std::ranges::is_permutation(name, known) ? 1 : 2);
+}
+
+// Kubernetes gives every pod variables for each service, and limber-metrics is a likely name.
+bool describes_a_service(std::string_view name, const Variables& variables) {
+  const std::size_t end = std::min(name.find("_SERVICE_"), name.find("_PORT"));
+  return end != std::string_view::npos &&
+         variables.contains(fmt::format("{}_SERVICE_HOST", name.substr(0, end)));
 }
 
 // Each assign() sets a field from a variable's text or a file's node; `where` names it in errors.
@@ -257,11 +238,11 @@ class Reader {
         sections.push_back(variable_for(key.substr(0, dot + 1)));
       }
     }
-    // Only near misses are errors: Kubernetes, for one, makes variables from a service's name.
+    // Only near misses are errors, since scripts and trainers have variables of their own.
     for (const auto& entry : variables) {
       const std::string& name = entry.first;
-      if (!name.starts_with("LIMBER_")) continue;
-      const std::string guess = nearest(name, known);
+      if (!name.starts_with("LIMBER_") || describes_a_service(name, variables)) continue;
+      const std::string guess = nearest_name(name, known);
       const auto in_section = [&](const std::string& section) {
         return (name + '_').starts_with(section);
       };
@@ -273,20 +254,25 @@ class Reader {
   }
 
  private:
+  [[nodiscard]] bool is_section(const std::string& key) const {
+    return std::ranges::any_of(
+        fields_, [&](const auto& field) { return field.first.starts_with(key + '.'); });
+  }
+
   void apply_table(const toml::table& table, const std::string& prefix, const std::string& path) {
     for (const auto& [name, node] : table) {
       const std::string key = prefix + std::string(name.str());
       const std::string place = fmt::format("{}:{}", path, node.source().begin.line);
       if (const auto field = fields_.find(key); field != fields_.end()) {
         assign_field(field->second, fmt::format("{}: {}", place, key), node);
-      } else if (node.is_table()) {
+      } else if (node.is_table() && (!node.as_table()->empty() || is_section(key))) {
         apply_table(*node.as_table(), key + ".", path);
       } else {
         std::vector<std::string> keys;
         keys.reserve(fields_.size());
         for (const auto& known : fields_) keys.push_back(known.first);
-        throw UsageError(
-            fmt::format("{}: unknown key {}; did you mean {}?", place, key, nearest(key, keys)));
+        throw UsageError(fmt::format("{}: unknown key {}; did you mean {}?", place, key,
+                                     nearest_name(key, keys)));
       }
     }
   }

@@ -59,6 +59,10 @@ TEST_F(SettingsFile, MistakesNameTheirPlaceAndTheFix) {
       {"trace.start = 1", "did you mean trace.start_step?"},
       {"level = 'off'", "did you mean log.level?"},
       {"[profiling]\nranks = 1", "did you mean trace.ranks?"},
+      {"memory.ranks = 1", "did you mean memory.all_ranks?"},
+      {"metrics.every = 1", "did you mean metrics.every_s"},
+      {"[trace]\n[tracing]", path + ":2: unknown key tracing"},
+      {"[trace]\n# every = 1", "no error"},
       {"trace.every = 'ten'", path + ":1: trace.every is 'ten', but must be a whole number"},
       {"trace = {start_step = 5, end_step = 4}",
        "trace.end_step is 4, but must be at least trace.start_step, 5"},
@@ -87,6 +91,17 @@ TEST_F(SettingsFile, AVariablesMistakesAreErrorsButAStrangersVariableIsNot) {
   for (const auto& [variable, message] : mistakes) {
     EXPECT_THAT(error_in("", {variable}), HasSubstr(message));
   }
+}
+
+TEST_F(SettingsFile, IgnoresTheVariablesOfAKubernetesServiceNamedLikeASection) {
+  Variables variables{{"LIMBER_METRICS_PORT", "tcp://10.0.0.1:80"}};
+  EXPECT_THAT(error_in("", variables), HasSubstr("unknown variable LIMBER_METRICS_PORT"));
+  for (const std::string suffix : {"SERVICE_HOST", "SERVICE_PORT_HTTP", "PORT_80_TCP_PORT"}) {
+    variables["LIMBER_METRICS_" + suffix] = "1";
+  }
+  EXPECT_EQ(error_in("", variables), "no error");
+  variables["LIMBER_METRICS_EVERY"] = "1";
+  EXPECT_THAT(error_in("", variables), HasSubstr("unknown variable LIMBER_METRICS_EVERY"));
 }
 
 TEST_F(SettingsFile, ABadOneEndsEveryRankBeforeItTrains) {
