@@ -28,6 +28,7 @@ void DeviceTimer::mark(StepPoint point) {
     current_.placed.set(slot(point));
     return;
   }
+  latest_.reset();
 }
 
 bool DeviceTimer::commit(StepKind kind, std::int64_t local_bsz) {
@@ -61,8 +62,11 @@ void DeviceTimer::read_passed() {
     profiler_.start(timing.local_bsz, start);
     profiler_.add_data_wait(seconds(StepPoint::kStart, StepPoint::kDataReady));
     if (timing.kind == StepKind::kOptimizer) {
-      profiler_.add_sync_time(seconds(StepPoint::kSyncBegan, StepPoint::kSyncEnded));
-      profiler_.add_update_time(seconds(StepPoint::kSyncEnded, StepPoint::kEnd));
+      const Parts parts{Seconds(seconds(StepPoint::kSyncBegan, StepPoint::kSyncEnded)),
+                        Seconds(seconds(StepPoint::kSyncEnded, StepPoint::kEnd))};
+      profiler_.add_sync_time(parts.sync.count());
+      profiler_.add_update_time(parts.update.count());
+      latest_ = parts;
     }
     const Seconds whole(seconds(StepPoint::kStart, StepPoint::kEnd));
     profiler_.commit(timing.kind, start + std::chrono::round<Clock::duration>(whole));

@@ -4,6 +4,7 @@
 #include <bitset>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "limber/base/internal/time.hpp"
@@ -20,12 +21,19 @@ enum class StepPoint : std::uint8_t { kStart, kDataReady, kSyncBegan, kSyncEnded
 /// places marks on the trainer's stream and reads them once they have been passed, without waiting.
 class DeviceTimer {
  public:
+  struct Parts {
+    Seconds sync;
+    Seconds update;
+  };
+
   explicit DeviceTimer(JobCore& core);
 
   /// Does nothing while no Gradients are on the GPU. kStart forgets the earlier points.
   void mark(StepPoint point);
   /// Ends the micro-batch. False if it lacks a mark, and so has not been timed.
   bool commit(StepKind kind, std::int64_t local_bsz);
+  /// Of the latest optimizer step that has been read, while Gradients are on the GPU.
+  [[nodiscard]] const std::optional<Parts>& latest() const { return latest_; }
 
  private:
   static constexpr std::size_t kPoints = static_cast<std::size_t>(StepPoint::kEnd) + 1;
@@ -41,6 +49,7 @@ class DeviceTimer {
 
   JobCore& core_;
   StepProfiler profiler_;
+  std::optional<Parts> latest_;
   Timing current_;
   std::deque<Timing> unread_;
   std::vector<Timing> spare_;

@@ -1,5 +1,8 @@
 #include "telemetry.hpp"
 
+#include <algorithm>
+
+#include "device_timer.hpp"
 #include "job_core.hpp"
 #include "limber/metrics/internal/wording.hpp"
 #include "memory_snapshots.hpp"
@@ -16,8 +19,22 @@ struct Telemetry::Impl {
 
   // Returns what the thread was doing until now.
   Activity switch_to(Activity next, Clock::time_point now) {
-    spent.of(activity) += now - std::exchange(since, now);
+    Clock::duration elapsed = now - std::exchange(since, now);
+    if (activity == Activity::kSync && core.device_timer) elapsed -= credit_device_work(elapsed);
+    spent.of(activity) += elapsed;
     return std::exchange(activity, next);
+  }
+
+  // In a reduction the host also waits for all that it has queued on a GPU since the last one.
+  // Counts that part of `waited` as what it is, going by a recent step, and returns it.
+  Clock::duration credit_device_work(Clock::duration waited) {
+    const auto& device = core.device_timer->latest();
+    if (!device || waited <= device->sync) return {};
+    const auto work = waited - std::chrono::duration_cast<Clock::duration>(device->sync);
+    const auto update = std::min(work, std::chrono::duration_cast<Clock::duration>(device->update));
+    spent.of(Activity::kUpdate) += update;
+    spent.of(Activity::kCompute) += work - update;
+    return work;
   }
 
   void compare_ranks(Clock::time_point now) {

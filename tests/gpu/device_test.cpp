@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "fixture.hpp"
+#include "limber/metrics/internal/history.hpp"
 
 namespace limber::test {
 namespace {
@@ -258,6 +259,10 @@ TEST_P(Gpus, TimeStepsOnTheDevice) {
     EXPECT_GE(row.optim_step_time - row.optim_sync_time - row.optim_update_time,
               0.95 * kCompute * updates);
   }));
+  std::vector<std::string> notes;
+  const Point shown = read_history(directory(), notes).at(0).points.back();
+  EXPECT_GE(shown.seconds.of(Activity::kCompute), kCompute);
+  EXPECT_GE(shown.seconds.of(Activity::kUpdate), kUpdate / 2);
 }
 
 }  // namespace
