@@ -65,7 +65,7 @@ std::vector<TimeShare> account_for_time(const std::vector<LaunchHistory>& launch
       {"waiting for data", "raise the loader's prefetch_threads, or make its fetch cheaper",
        Kind::kStep, kept.of(Activity::kData)},
       {"reducing gradients",
-       "a larger batch or fewer nodes would help, unless it is a wait for a slower rank",
+       "a larger batch or fewer replicas would help, unless it is a wait for a slower rank",
        Kind::kStep, kept.of(Activity::kSync)},
       {"updating weights", "a larger batch would need fewer updates", Kind::kStep,
        kept.of(Activity::kUpdate)},
@@ -76,8 +76,7 @@ std::vector<TimeShare> account_for_time(const std::vector<LaunchHistory>& launch
        kept.of(Activity::kStartUp)},
       {"other code between steps", "mark it with job.scope and take a trace", Kind::kBetweenSteps,
        kept.of(Activity::kOther)},
-      {"waiting for restarts", "the job was not running, so look at its scheduler", Kind::kRestart,
-       down},
+      {"waiting for restarts", "the job was paused or in a queue", Kind::kRestart, down},
       {"starting again after restarts", "load less before the first step, or restart less often",
        Kind::kRestart, starting_again},
       {"work lost to restarts", "checkpoint more often", Kind::kRestart, redone},
@@ -165,6 +164,13 @@ std::string describe_bottleneck(const ReportData& data) {
   const TimeShare& largest = *std::ranges::max_element(data.time, {}, &TimeShare::seconds);
   std::string text = fmt::format("The bottleneck is {}, at {:.0f}% of the time: {}.", largest.label,
                                  100 * largest.seconds / data.total_seconds, largest.advice);
+  // A pause says nothing of why the steps are slow.
+  if (largest.kind == Kind::kRestart) {
+    const TimeShare& running = *std::ranges::max_element(data.time, {}, [](const TimeShare& share) {
+      return share.kind == Kind::kRestart ? 0 : share.seconds;
+    });
+    text += fmt::format(" Apart from restarts, it is {}: {}.", running.label, running.advice);
+  }
   if (data.straggler) {
     text += fmt::format(" Rank {} is persistently slower than its peers.", *data.straggler);
   }

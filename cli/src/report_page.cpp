@@ -233,11 +233,14 @@ std::string speed_up(const ReportData& data) {
     chart.lines[0].dots.push_back({replicas, replicas});
     chart.lines[1].dots.push_back({replicas, plan.speedup});
   }
-  std::string text = fmt::format(
-      "<p>For loader \"{}\", adding replicas pays {} {}, where the speed-up is {:.2f} at a batch "
-      "of {}.</p>\n",
-      escape_html(data.scaled_loader), &paying == &plans.back() ? "at least up to" : "up to",
-      paying.allocation.num_replicas, paying.speedup, paying.plan.batch_size);
+  const std::string verdict =
+      paying.allocation.num_replicas == 1
+          ? "does not pay"
+          : fmt::format("pays {} {}, where the speed-up is {:.2f} at a batch of {}",
+                        &paying == &plans.back() ? "at least up to" : "up to",
+                        paying.allocation.num_replicas, paying.speedup, paying.plan.batch_size);
+  std::string text = fmt::format("<p>For loader \"{}\", adding replicas {}.</p>\n",
+                                 escape_html(data.scaled_loader), verdict);
   text += muted(fmt::format("The job has run on at most {}. The dashed line is perfect scaling.",
                             counted(data.fit->model.measured().max_replicas, "replica")));
   if (!data.fit->gaps.empty()) {

@@ -131,6 +131,7 @@ TEST_F(Report, AccountsForTheTimeThatACrashCost) {
       .append(point(100, 200, 3, 25));
   const std::string text = page();
   EXPECT_THAT(text, HasSubstr("The bottleneck is waiting for restarts, at 50% of the time"));
+  EXPECT_THAT(text, HasSubstr("Apart from restarts, it is computing micro-batches"));
   EXPECT_THAT(text, HasSubstr("computing micro-batches</td><td>40 s<"));
   EXPECT_THAT(text, HasSubstr("work lost to restarts</td><td>5 s<"));
   EXPECT_THAT(text, HasSubstr("starting again after restarts</td><td>3 s<"));
