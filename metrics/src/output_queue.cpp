@@ -27,9 +27,10 @@ struct OutputQueue::Shared {
 
   // Warnings thin out, since a full disk fails every write. Call it with the lock held.
   [[nodiscard]] std::string note_drop(std::string_view what, std::string_view why) {
-    if (!std::has_single_bit(++drops)) return {};
-    return fmt::format("dropped {}: {}{}", what, why,
-                       drops > 1 ? fmt::format(" ({} dropped so far)", drops) : "");
+    ++drops;
+    withheld = fmt::format("dropped {}: {}{}", what, why,
+                           drops > 1 ? fmt::format(" ({} dropped so far)", drops) : "");
+    return std::has_single_bit(drops) ? std::exchange(withheld, {}) : "";
   }
 
   void serve() {
@@ -70,6 +71,7 @@ struct OutputQueue::Shared {
   std::size_t bytes = 0;
   std::optional<Clock::time_point> writing_since;
   std::size_t drops = 0;
+  std::string withheld;  // the latest drop's warning, if it was thinned out
   bool ending = false;
   bool abandoned = false;
 };
@@ -84,7 +86,9 @@ OutputQueue::~OutputQueue() {
   queue.ending = true;
   queue.changed.notify_all();
   const auto deadline = queue.writing_since.value_or(Clock::now()) + queue.limits.patience;
-  if (queue.changed.wait_until(lock, deadline, [&] { return queue.tasks.empty(); })) {
+  const bool done = queue.changed.wait_until(lock, deadline, [&] { return queue.tasks.empty(); });
+  if (!queue.withheld.empty()) queue.log.warn("{}", queue.withheld);
+  if (done) {
     lock.unlock();
     thread_.join();
     return;

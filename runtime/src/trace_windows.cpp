@@ -71,6 +71,8 @@ void TraceWindows::begin_step(std::int64_t step, Clock::time_point now) {
     tracer_.open(now);
   }
   open_ = wanted;
+  // The fetch that a window's first step waits for begins before it.
+  if (schedule.covers(step + 1)) tracer_.warm_up();
   if (!open_ && !tracer_.nvtx().attached()) return;
 
   step_ = step;

@@ -115,6 +115,17 @@ TEST_F(Queue, DropsWhatExceedsItsBoundAndWritesTheRestInOrder) {
                                  "dropped the second: no space (2 dropped so far)"));
 }
 
+TEST_F(Queue, ThinsOutItsWarningsButEndsWithTheFullCount) {
+  {
+    OutputQueue queue(log(), {.patience = kPatience});
+    for (int i = 1; i <= 7; ++i) {
+      queue.submit(std::to_string(i), 1, []() -> std::string { throw Error("full"); });
+    }
+  }
+  EXPECT_THAT(lines, ElementsAre("dropped 1: full", HasSubstr("dropped 2:"),
+                                 HasSubstr("dropped 4:"), "dropped 7: full (7 dropped so far)"));
+}
+
 TEST_F(Queue, LeavesABlockedWriteBehind) {
   {
     OutputQueue queue(log(), {.patience = Seconds(0)});
@@ -147,6 +158,23 @@ TEST(Tracer, RecordsOnlyInAWindowAndKeepsRoomForTheSteps) {
   EXPECT_EQ(trace.spans.front().name, "inside");
   EXPECT_EQ(trace.spans.back().name, "step");
   EXPECT_EQ(std::ssize(trace.spans) + trace.dropped, 1001);
+}
+
+TEST(Tracer, CutsAScopeAtTheEdgesOfEachWindowThatItCrosses) {
+  Tracer tracer;
+  tracer.warm_up();
+  std::optional<TraceScope> scope(std::in_place, tracer, "over before the window");
+  scope.emplace(tracer, "long");
+  tracer.open(Clock::now());
+  const Trace first = tracer.close(Clock::now());
+  scope.reset();
+  const Trace second = tracer.close();
+  ASSERT_EQ(first.spans.size(), 1);
+  ASSERT_EQ(second.spans.size(), 1);
+  EXPECT_EQ(first.spans[0].name, "long");
+  EXPECT_EQ(first.spans[0].begin, first.opened);
+  EXPECT_EQ(second.spans[0].begin, first.spans[0].end);
+  EXPECT_EQ(second.opened_by_wall_clock - first.opened_by_wall_clock, second.opened - first.opened);
 }
 
 class Merge : public testing::Test {

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <latch>
 #include <nlohmann/json.hpp>
 
 #include "limber/metrics/internal/nvtx.hpp"
@@ -97,6 +98,41 @@ TEST_F(Traces, NestAStepsPartsAndShowScopesCheckpointsAndPrefetchesAlongside) {
                                  "update"));
   EXPECT_EQ(track_of.at("checkpoint copy"), track_of.at(name + "\uFFFD"));
   EXPECT_NE(track_of.at("fetch"), track_of.at("checkpoint copy"));
+}
+
+TEST_F(Traces, ShowWorkThatBeganInTheStepBeforeAWindowAndOutlastsIt) {
+  const Trainer trainer = [](Job& job) {
+    std::latch begun(1);
+    std::latch trained(1);
+    std::jthread helper;
+    walk(5, [&](Job& /*job*/, std::int64_t step) {
+      if (step != 2) return;
+      helper = std::jthread([&] {
+        const auto scope = job.scope("slow");
+        begun.count_down();
+        trained.wait();
+      });
+      begun.wait();
+    })(job);
+    trained.count_down();
+  };
+  ASSERT_TRUE(launch(1, 0, trainer, {{"LIMBER_TRACE_EVERY", "3"}}));
+  std::map<std::string, json> named;
+  for (const json& span : spans_in(directory() / "traces/step_3/rank0.pt.trace.json")) {
+    named[span.at("name")] = span;
+  }
+  EXPECT_EQ(named.at("slow").at("ts"), named.at("ProfilerStep#3").at("ts"));
+  EXPECT_GE(named.at("slow").at("dur"), named.at("ProfilerStep#3").at("dur"));
+}
+
+TEST_F(Traces, ThatOutgrowTheirBufferGoOnInAnotherPart) {
+  const auto flood = [name = std::string(256, 'x')](Job& job, std::int64_t step) {
+    for (int i = 0; step == 4 && i < 50'000; ++i) const auto scope = job.scope(name);
+  };
+  ASSERT_TRUE(launch(1, 0, walk(7, flood), window));
+  EXPECT_THAT(output, HasSubstr("warning: the trace up to step 4 lacks "));
+  EXPECT_THAT(output, HasSubstr("wrote the trace of steps 3 to 4 "));
+  EXPECT_THAT(traced("step_6"), ElementsAre(5, 6));
 }
 
 TEST_F(Traces, CoverTheSameStepsAtEveryResumeOffset) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <string>
 #include <string_view>
 
@@ -36,7 +35,6 @@ class [[nodiscard]] TraceScope {
 
   detail::TraceSwitch* tracer_ = nullptr;
   std::string name_;
-  std::chrono::steady_clock::time_point began_;
 };
 
 }  // namespace limber
