@@ -60,6 +60,14 @@ void close_on_exec(int fd) {
   ::fcntl(fd, F_SETFD, FD_CLOEXEC);
 }
 
+// A listener answers a wrong proof by hanging up.
+std::string why_closed(const Link& link, error_code error) {
+  if (error != asio::error::eof) return error.message();
+  return link.outgoing && link.heard && !link.trusted()
+             ? "it refused this rank's secret; LIMBER_TOKEN or the launch id may differ"
+             : "its connection closed";
+}
+
 }  // namespace
 
 struct Transport::Impl {
@@ -113,20 +121,20 @@ struct Transport::Impl {
   }
 
   void read(const LinkPtr& link) {
-    link->socket.async_read_some(
-        asio::buffer(link->inbox), [this, link](error_code error, std::size_t count) {
-          if (!links.contains(link->id)) return;
-          if (error) {
-            end(link, error == asio::error::eof ? "its connection closed" : error.message());
-            return;
-          }
-          try {
-            if (!link->closing) receive(link, {link->inbox.data(), count});
-            read(link);
-          } catch (const Error& refusal) {
-            end(link, refusal.what());
-          }
-        });
+    link->socket.async_read_some(asio::buffer(link->inbox),
+                                 [this, link](error_code error, std::size_t count) {
+                                   if (!links.contains(link->id)) return;
+                                   if (error) {
+                                     end(link, why_closed(*link, error));
+                                     return;
+                                   }
+                                   try {
+                                     if (!link->closing) receive(link, {link->inbox.data(), count});
+                                     read(link);
+                                   } catch (const Error& refusal) {
+                                     end(link, refusal.what());
+                                   }
+                                 });
   }
 
   void receive(const LinkPtr& link, std::string_view bytes) {

@@ -223,6 +223,7 @@ TEST_F(Nodes, MeetOverIpv6) {
                                          "nodad"});
   }
   finish(start({0, 1}));
+  EXPECT_THAT(profiled(), ElementsAre(Pair(2, 2)));
 }
 
 TEST_F(Nodes, NameTheRanksThatNeverCame) {
@@ -233,6 +234,10 @@ TEST_F(Nodes, NameTheRanksThatNeverCame) {
     EXPECT_EQ(rank->wait(), exit_code::kRestart);
     EXPECT_THAT(rank->err(), HasSubstr("ranks 1, 3, 4 of 5 did not join within 3 s"));
   }
+
+  const auto alone = start_rank(1, placement, {{"LIMBER_TIMEOUT_START", "0.2"}});
+  EXPECT_EQ(alone->wait(), exit_code::kRestart);
+  EXPECT_THAT(alone->err(), HasSubstr("rank 0 of 5 did not join within 0.2 s"));
 }
 
 TEST_F(Nodes, TurnAwayAnotherTokenOrLaunch) {
@@ -241,13 +246,12 @@ TEST_F(Nodes, TurnAwayAnotherTokenOrLaunch) {
                          {"LIMBER_LAUNCH_ID", "new"}};
   Ranks ranks;
   ranks.push_back(start_rank(0, {0, 1}, ours));
+  ASSERT_TRUE(in_time([&] { return !must_run(hosts->on(0) + Arguments{"ss", "-Htl"}).empty(); }));
   for (const char* changed : {"LIMBER_TOKEN", "LIMBER_LAUNCH_ID"}) {
     Environment theirs = ours;
     theirs[changed] = "other";
-    theirs["LIMBER_TIMEOUT_START"] = "0.5";
-    const auto stranger = start_rank(1, {0, 1}, theirs);
-    EXPECT_EQ(stranger->wait(), exit_code::kRestart);
-    EXPECT_THAT(stranger->err(), HasSubstr("rank 0 of 2 did not join"));
+    theirs["LIMBER_LOG_LEVEL"] = "debug";
+    start_rank(1, {0, 1}, theirs)->await_output("10.0.0.1:29400: it refused this rank's secret");
   }
   ranks.push_back(start_rank(1, {0, 1}, ours));
   finish(ranks);
