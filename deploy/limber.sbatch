@@ -6,12 +6,13 @@
 #   LIMBER_DIR         the job directory, on a shared file system (limber-<job id> here)
 #   REPLICAS_PER_NODE  how many ranks each node runs (1)
 #   ATTEMPTS           how often one allocation starts a job that keeps losing a rank (3)
+#   GRACE_SECONDS      how long ranks may outlast the first that exits, before they are killed (600)
 #
 #SBATCH --job-name=limber
 #SBATCH --nodes=1-2
 #SBATCH --requeue
 #SBATCH --open-mode=append
-#SBATCH --signal=USR1@120
+#SBATCH --signal=B:USR1@120
 set -uo pipefail
 
 if (($# == 0)) || [[ -z ${SLURM_JOB_ID-} ]]; then
@@ -19,9 +20,17 @@ if (($# == 0)) || [[ -z ${SLURM_JOB_ID-} ]]; then
   exit 2
 fi
 export LIMBER_DIR=${LIMBER_DIR:-$PWD/limber-$SLURM_JOB_ID}
-# The last task of an array has the whole array's id.
-job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
-job=${job:-$SLURM_JOB_ID}
+: "${REPLICAS_PER_NODE:=1}" "${ATTEMPTS:=3}" "${GRACE_SECONDS:=600}"
+for name in REPLICAS_PER_NODE ATTEMPTS GRACE_SECONDS; do
+  if [[ ! ${!name} =~ ^[1-9][0-9]*$ ]]; then
+    echo "limber.sbatch: $name is \"${!name}\", but must be a whole number from 1 up" >&2
+    exit 2
+  fi
+done
+
+# A job inherits its submitter's variables. These would outrank srun's, or hide the job from squeue.
+unset LIMBER_RANK LIMBER_REPLICAS LIMBER_LAUNCH_ID TORCHELASTIC_RUN_ID OMPI_COMM_WORLD_RANK \
+  PMI_RANK PMI_ID "${!SQUEUE_@}"
 
 readonly stopped=143 lost_a_peer=75
 srun=
@@ -32,12 +41,26 @@ told_to_stop=0
 trap 'told_to_stop=1; kill -USR1 "$srun" 2>/dev/null' TERM USR1
 
 run_ranks() {
-  srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks-per-node="${REPLICAS_PER_NODE:-1}" \
-    --ntasks=$((SLURM_JOB_NUM_NODES * ${REPLICAS_PER_NODE:-1})) --kill-on-bad-exit=0 "$@" &
+  # Without --wait, a frozen rank would hold the allocation until its time limit.
+  srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks-per-node="$REPLICAS_PER_NODE" \
+    --ntasks=$((SLURM_JOB_NUM_NODES * REPLICAS_PER_NODE)) --export=ALL \
+    --kill-on-bad-exit=0 --wait="$GRACE_SECONDS" "$@" &
   srun=$!
   # A signal ends a wait early. The last wait only fetches the exit code.
   while kill -0 "$srun" 2>/dev/null; do wait "$srun"; done
   wait "$srun"
+}
+
+# Prints this job's name for scontrol, if it still runs. That is not always its id, since the last
+# task of an array has the whole array's. Call it in a subshell, which then ignores signals.
+running_job() {
+  local pause listed
+  trap '' TERM USR1
+  for pause in 0 1 2 4 8; do # a busy controller times out now and then
+    sleep "$pause"
+    listed=$(squeue --noheader --jobs="$SLURM_JOB_ID" --states=RUNNING --format='%A %i') && break
+  done
+  sed -n "s/^$SLURM_JOB_ID //p" <<<"$listed"
 }
 
 for ((attempt = 1; ; attempt++)); do
@@ -46,13 +69,14 @@ for ((attempt = 1; ; attempt++)); do
   ((status == lost_a_peer || status > 128)) || exit "$status"
 
   # Slurm has cancelled or requeued the job itself. A requeue would revive a cancelled one.
-  [[ $(squeue --noheader --jobs="$job" --format=%T) == RUNNING ]] || exit 1
+  job=$(running_job)
+  [[ $job ]] || exit 1
 
   if ((status == stopped || told_to_stop)); then
     # Exiting would end the job for good, unless the site lists the code in RequeueExit.
     scontrol requeue "$job" && exit 0
     exit "$stopped"
   fi
-  ((attempt < ${ATTEMPTS:-3})) || exit "$status"
+  ((attempt < ATTEMPTS)) || exit "$status"
   echo "limber.sbatch: a rank was lost (exit code $status); starting again" >&2
 done

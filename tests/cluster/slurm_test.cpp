@@ -10,6 +10,9 @@ namespace {
 using testing::ElementsAre;
 using testing::Pair;
 
+// Part of the line with which each launch begins.
+constexpr std::string_view kAnnouncement = ", on ";
+
 class Slurm : public ClusterTest {
  protected:
   void SetUp() override {
@@ -44,8 +47,9 @@ class Slurm : public ClusterTest {
   }
 
   void submit(const Arguments& trainer, const Arguments& options = {}) {
-    job = slurm(Arguments{"sbatch", "--parsable", "--output=output"} + options +
-                Arguments{source_path("deploy/limber.sbatch")} + trainer);
+    job =
+        slurm(Arguments{"env"} + variables + Arguments{"sbatch", "--parsable", "--output=output"} +
+              options + Arguments{source_path("deploy/limber.sbatch")} + trainer);
   }
 
   /// Its steps are slow, so that every signal finds the ranks still there.
@@ -61,21 +65,21 @@ class Slurm : public ClusterTest {
 
   // Spares a requeued job the wait that Slurm imposes. Nodes compare whole seconds, and refuse a
   // job that comes back in the second in which it left.
-  void release_when_pending() {
-    if (!in_time([&] { return state() == "PENDING"; })) throw_stuck();
+  void release_when_pending(int launch) {
+    const auto requeued = [&] { return state() == "PENDING" || launches() >= launch; };
+    if (!in_time(requeued)) throw_stuck();
     const std::time_t left = std::time(nullptr);
     ASSERT_TRUE(eventually([&] { return std::time(nullptr) > left; }));
     run_command(inside_ + Arguments{"scontrol", "update", "job=" + job, "StartTime=now"});
   }
 
   void await_training(int launch, const std::string& allocation) {
-    const std::string announcement = ", epoch ";
-    if (launch > 1) release_when_pending();
+    if (launch > 1) release_when_pending(launch);
     std::string latest;
     const bool training = eventually([&] {
+      if (launches() < launch) return false;
       const std::string text = output();
-      if (count_of(text, announcement) < launch) return false;
-      latest = text.substr(text.rfind(announcement));
+      latest = text.substr(text.rfind(kAnnouncement));
       return count_of(latest, " audited") >= 2;
     });
     if (!training) throw_stuck();
@@ -93,8 +97,15 @@ class Slurm : public ClusterTest {
     return last;
   }
 
-  [[nodiscard]] std::string output() const { return read_file(scratch / "output"); }
+  std::string run_to_the_end() {
+    EXPECT_TRUE(in_time([&] { return state() != "PENDING"; }));
+    return final_state();
+  }
 
+  [[nodiscard]] std::string output() const { return read_file(scratch / "output"); }
+  [[nodiscard]] int launches() const { return count_of(output(), kAnnouncement); }
+
+  Arguments variables;  ///< NAME=VALUE, in the shell that submits.
   std::string job;
 
  private:
@@ -133,9 +144,13 @@ TEST_F(Slurm, APreemptionWithoutGraceStillSaves) {
 
 TEST_F(Slurm, RepeatedSignalsRequeueOnceAndACancelledJobStaysCancelled) {
   start_cluster({"RequeueExit=143"});
-  submit(slow_ledger());
+  // The tasks outlast the signals, since scancel keeps one for a pending job until it runs again.
+  const Arguments held{"sh", "-c", R"(trap : TERM USR1; "$@"; code=$?
+                                      until [ -e signalled ]; do sleep 0.05; done; exit $code)",
+                       "sh"};
+  submit(held + slow_ledger());
   await_training(1, "2 nodes");
-  slurm({"sh", "-c", "for flag in -Q -b -Q; do scancel $flag -s TERM $0; done; true", job});
+  slurm({"sh", "-ec", "for flag in -Q -b -Q; do scancel $flag -s TERM $0; done; >signalled", job});
   await_training(2, "2 nodes");
   EXPECT_THAT(slurm({"scontrol", "-o", "show", "job", job}), HasSubstr("Restarts=1 "));
 
@@ -144,8 +159,11 @@ TEST_F(Slurm, RepeatedSignalsRequeueOnceAndACancelledJobStaysCancelled) {
   EXPECT_EQ(count_of(output(), "it is saved"), 2) << output();
 }
 
-TEST_F(Slurm, ASignalToTheScriptAloneReachesTheRanks) {
+// The signal is the one that the script asks for before its time limit.
+TEST_F(Slurm, RequeuesOnASignalToTheScriptWhateverItsSubmitterHadSet) {
   start_cluster();
+  variables = {"OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_SIZE=1", "SQUEUE_PARTITION=urgent",
+               "SLURM_ARRAY_JOB_ID=77", "SLURM_ARRAY_TASK_ID=0"};
   submit(ledger());
   await_training(1, "2 nodes");
   slurm({"scancel", "--batch", "--signal=USR1", job});
@@ -153,11 +171,38 @@ TEST_F(Slurm, ASignalToTheScriptAloneReachesTheRanks) {
   EXPECT_EQ(count_of(output(), "it is saved"), 1) << output();
 }
 
+TEST_F(Slurm, TheLastTaskOfAnArrayRequeuesItselfAloneThoughTheControllerIsBusy) {
+  start_cluster();
+  write_file(scratch / "busy.sh",
+             R"(squeue() { [[ -e asked ]] || { : >asked; return 1; }; command squeue "$@"; })");
+  variables = {"BASH_ENV=busy.sh"};
+  submit({"sh", "-c", R"(echo task $SLURM_ARRAY_TASK_ID; [ $SLURM_ARRAY_TASK_ID = 1 ] || sleep 600
+                         until grep -q "task 0" output; do sleep 0.05; done; exit 143)"},
+         {"--array=0-1", "--nodes=1"});
+  ASSERT_TRUE(in_time([&] { return count_of(output(), "task 1") >= 1; }));
+  const auto restarted = [&](const std::string& task) {
+    return count_of(slurm({"scontrol", "-o", "show", "job", job + task}), "Restarts=0 ") == 0;
+  };
+  ASSERT_TRUE(in_time([&] { return restarted("_1"); })) << output();
+  EXPECT_FALSE(restarted("_0"));
+}
+
+TEST_F(Slurm, AFrozenRankIsKilledAndTheJobStartsAgain) {
+  start_cluster();
+  variables = {"GRACE_SECONDS=1", "LIMBER_TIMEOUT_HEARTBEAT=2"};
+  submit(Arguments{"sh", "-c", R"(echo $$ >pid$SLURM_PROCID; exec "$@")", "sh"} + ledger());
+  await_training(1, "2 nodes");
+  slurm({"sh", "-c", "kill -STOP $(cat pid1)"});
+  await_training(2, "2 nodes");
+  EXPECT_THAT(output(), testing::ContainsRegex("starting again.*resuming after step [1-9]"));
+}
+
 TEST_F(Slurm, TheExampleRunsOnSeveralRanksANode) {
   start_cluster();
-  submit(example(2), {"--export=ALL,REPLICAS_PER_NODE=2", "--overcommit"});
-  ASSERT_TRUE(in_time([&] { return state() != "PENDING"; }));
-  EXPECT_EQ(final_state(), "COMPLETED") << output();
+  // Without ALL, the job gets no LIMBER_DIR, and srun by default passes on only what is listed.
+  submit(example(2), {"--export=REPLICAS_PER_NODE=2", "--overcommit"});
+  directory = scratch / ("limber-" + job);
+  EXPECT_EQ(run_to_the_end(), "COMPLETED") << output();
   expect_example_finished(output(), 2);
   EXPECT_THAT(profiled(), ElementsAre(Pair(2, 4)));
 }
@@ -165,9 +210,13 @@ TEST_F(Slurm, TheExampleRunsOnSeveralRanksANode) {
 TEST_F(Slurm, AJobThatKeepsLosingARankFails) {
   start_cluster();
   submit({"sh", "-c", "echo attempt $SLURM_PROCID; exit 75"});
-  ASSERT_TRUE(in_time([&] { return state() != "PENDING"; }));
-  EXPECT_EQ(final_state(), "FAILED");
+  EXPECT_EQ(run_to_the_end(), "FAILED");
   EXPECT_EQ(count_of(output(), "attempt 0"), 3) << output();
+
+  variables = {"ATTEMPTS=many"};
+  submit({"true"});
+  EXPECT_EQ(run_to_the_end(), "FAILED");
+  EXPECT_THAT(output(), HasSubstr("ATTEMPTS is \"many\", but must be a whole number"));
 }
 
 }  // namespace
