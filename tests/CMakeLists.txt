@@ -18,7 +18,7 @@ function(limber_add_tests name)
   if(arg_NEEDS)
     add_dependencies(${name}_tests ${arg_NEEDS})
   endif()
-  gtest_discover_tests(${name}_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+  gtest_discover_tests(${name}_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                        PROPERTIES TIMEOUT 600 LABELS ${name})
 endfunction()
 

@@ -62,7 +62,8 @@ TEST(Docs, LinkToFilesThatExistAndTheReadmeToEveryPage) {
   const std::string readme = read_file(source_path("README.md"));
   for (const fs::path& page : pages()) {
     for (const std::string& link : all_between(read_file(page), "](", ")")) {
-      if (link.starts_with("https://")) continue;
+      const bool lambda = link.empty() || link.find(' ') != std::string::npos;
+      if (lambda || link.starts_with("https://")) continue;
       EXPECT_TRUE(fs::exists(page.parent_path() / link.substr(0, link.find('#'))))
           << page << " links to " << link;
     }
