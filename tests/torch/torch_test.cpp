@@ -4,8 +4,10 @@
 #include <torch/optim/adagrad.h>
 
 #include <csignal>
+#include <fstream>
 #include <sstream>
 
+#include "awkward_trainers.hpp"
 #include "cluster/fixtures.hpp"
 #include "cluster/hosts.hpp"
 #include "manual_loops.hpp"
@@ -16,7 +18,6 @@ namespace limber::test {
 namespace {
 
 using Trainer = std::function<void(Job&)>;
-using testing::ThrowsMessage;
 
 class Torch : public ClusterTest {
  protected:
@@ -127,9 +128,13 @@ TEST_F(Torch, ResumesAGanBitForBitWithEachOptimizer) {
 
 TEST_F(Torch, ASurvivorOfAPeerLostInBackwardSavesTheLastWholeStep) {
   const std::string unbroken = finish(2, gan("Adam"));
-  const auto dying = [](Job& job) {
+  const auto dying = [arrived = directory / "arrived"](Job& job) {
     train_gan(job, "Adam", [&](std::int64_t step) {
-      if (step == 13 && job.rank() == 0) ::raise(SIGKILL);
+      if (step != 13) return;
+      if (job.rank() == 1) return std::ofstream(arrived).close();
+      // Or the survivor might still be in the step before.
+      EXPECT_TRUE(eventually([&] { return std::filesystem::exists(arrived); }));
+      ::raise(SIGKILL);
     });
   };
   Cluster job = start(2, dying);
@@ -139,11 +144,35 @@ TEST_F(Torch, ASurvivorOfAPeerLostInBackwardSavesTheLastWholeStep) {
   EXPECT_EQ(finish(2, gan("Adam")), unbroken);
 }
 
+TEST_F(Torch, WeighsTokensAndResumesAtAnotherSize) {
+  for (const auto& [replicas, last_step] : {std::pair(3, 3), std::pair(1, 6)}) {
+    const auto stopping = [stop_at = last_step](Job& job) { train_on_tokens(job, stop_at); };
+    ASSERT_TRUE(start(replicas, stopping).all_exit_with(exit_code::kStopped));
+  }
+  finish(2, [](Job& job) { train_on_tokens(job, 0); });
+}
+
+TEST_F(Torch, AStepWhoseBackwardThrewCannotGoOnButItsPassCan) {
+  const std::string unbroken = finish(2, [](Job& job) { train_past_a_throw(job, false, 0); });
+  for (const bool overlap : {false, true}) {
+    EXPECT_EQ(finish(2, [=](Job& job) { train_past_a_throw(job, overlap, 2); }), unbroken);
+  }
+}
+
+TEST_F(Torch, NothingThatAnUpdateCanReadDiffersBetweenRanks) {
+  finish(3, expect_equal_updates);
+}
+
+TEST_F(Torch, RefusesGradientsThatItCouldNotReduce) {
+  finish(2, expect_refused_gradients);
+}
+
 TEST_F(Torch, BuffersMoveOnceAStepByTheWholeBatchAndNotInASkippedStep) {
   finish(3, [](Job& job) {
     constexpr std::int64_t kHuge = (std::int64_t{1} << 60) + 1;
     nn::BatchNorm1d net(kFeatures), plain(kFeatures);
     const Tensor mask = net->register_buffer("mask", torch::full({2}, -INFINITY));
+    const Tensor unset = net->register_buffer("unset", torch::full({1}, NAN));
     const Tensor huge = net->register_buffer("huge", torch::full({1}, kHuge, torch::kLong));
     optim::SGD sgd(net->parameters(), 0.1);
     TorchModel model(job, "net", *net, sgd);
@@ -163,6 +192,7 @@ TEST_F(Torch, BuffersMoveOnceAStepByTheWholeBatchAndNotInASkippedStep) {
     EXPECT_EQ(net->num_batches_tracked.item<int>(), 3);
     EXPECT_EQ(huge.item<std::int64_t>(), kHuge + 3);
     EXPECT_EQ(mask[1].item<float>(), -INFINITY);
+    EXPECT_TRUE(std::isnan(unset.item<float>()));
   });
 }
 
@@ -219,9 +249,6 @@ TEST_F(Torch, TwoModelsShareAStepUnderAutocast) {
 
 TEST_F(Torch, RefusesMisuseAndCarriesOn) {
   finish(2, [](Job& job) {
-    const auto refusal = [](const char* text) {
-      return ThrowsMessage<UsageError>(HasSubstr(text));
-    };
     Line line(job);
     nn::Linear other(2, 2);
     other->to(torch::kDouble);

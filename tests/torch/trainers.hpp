@@ -106,7 +106,7 @@ inline double adam_gain(Job& job, double emphasis, bool precondition) {
   nn::Sequential net(noisy, steady);
   optim::Adam adam(net->parameters(), optim::AdamOptions(1e-3).eps(0));
   const std::string name = fmt::format("{} {}", emphasis, precondition);
-  TorchModel model(job, name, *net, adam, {.precondition = precondition});
+  TorchModel model(job, name, *net, adam, {.precondition_noise = precondition});
   TorchDataset data(Rows(20 * kBatch).stacked());
   DataLoader train(job, name, data,
                    {.batch_size = kBatch,

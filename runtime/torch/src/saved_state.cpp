@@ -160,6 +160,10 @@ std::vector<std::pair<std::string, at::Tensor>> ModuleState::tensors() const {
   return found;
 }
 
+std::vector<at::Tensor> ModuleState::parameters() const {
+  return module_.parameters();
+}
+
 std::vector<at::Tensor> ModuleState::buffers() const {
   std::vector<at::Tensor> found;
   Sieve sieve;

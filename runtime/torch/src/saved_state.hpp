@@ -21,6 +21,8 @@ class ModuleState {
       : job_(job), module_(module), optimizer_(optimizer) {}
 
   [[nodiscard]] std::vector<std::pair<std::string, at::Tensor>> tensors() const;
+  /// The module's own, whether or not the optimizer has them.
+  [[nodiscard]] std::vector<at::Tensor> parameters() const;
   /// Those that are no parameters, and not empty.
   [[nodiscard]] std::vector<at::Tensor> buffers() const;
 

@@ -47,7 +47,9 @@ class SharedBuffers {
     for (const auto& [type, kind] : kinds_) {
       at::_foreach_copy_(kind.after.parts, kind.buffers);
       kind.change.copy_(widen(kind.after.flat).sub(widen(kind.before.flat)));
-      kind.change.masked_fill_(kind.after.flat.eq(kind.before.flat), 0);  // masks hold infinities
+      // An infinity or a NaN that stays, as in a mask, is no change.
+      const at::Tensor& before = kind.before.flat;
+      kind.change.masked_fill_(kind.after.flat.eq(before).logical_or_(before.isnan()), 0);
     }
     last ? buffer().queue_reduce(weight, false) : buffer().accumulate(weight);
   }
@@ -99,8 +101,9 @@ class SharedBuffers {
 
   static std::int64_t count_elements(const std::vector<at::Tensor>& tensors) {
     std::int64_t count = 0;
-    for (const at::Tensor& tensor : tensors)
+    for (const at::Tensor& tensor : tensors) {
       count += tensor.numel() * (tensor.is_complex() ? 2 : 1);
+    }
     return count;
   }
 

@@ -8,6 +8,7 @@
 #include "job_core.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/torch.hpp"
+#include "sampler.hpp"
 #include "saved_state.hpp"
 #include "shared_buffers.hpp"
 
@@ -50,10 +51,12 @@ class TorchModel::Impl final : public StepCompanion {
         bucket_bytes_(options.bucket_bytes),
         module_(job, module, optimizer),
         optimizer_(job, optimizer, options.scheduler),
+        parameters_(module_.parameters()),
         device_(device_of(job, name, module_)),
         overlaps_(options.overlap.value_or(
             device_.is_cuda() || reduction_thread_pays(core_.plane, at::get_num_threads()))),
-        preconditions_(options.precondition && device_.is_cpu() && optimizer_.has_second_moment()),
+        preconditions_(options.precondition_noise && device_.is_cpu() &&
+                       optimizer_.has_second_moment()),
         saved_module_(job.track(name, module_)),
         saved_optimizer_(job.track(name + ".optimizer", optimizer_)) {
     if (const auto buffers = module_.buffers(); !buffers.empty()) {
@@ -67,6 +70,7 @@ class TorchModel::Impl final : public StepCompanion {
 
   bool backward(Step& step, const at::Tensor& loss) {
     prepare();
+    stage_ = Stage::kInBackward;
     std::optional<Buckets::Overlap> overlap;
     if (overlaps_ && step.is_last()) overlap.emplace(*buckets_, driver_->weight());
     try {
@@ -81,7 +85,10 @@ class TorchModel::Impl final : public StepCompanion {
   // The models have been prepared.
   static bool reduce(Step& step, std::span<Impl* const> models) {
     std::vector<Gradients*> gradients;
-    for (Impl* model : models) model->buckets_->collect(gradients);
+    for (Impl* model : models) {
+      model->buckets_->collect(gradients);
+      model->stage_ = Stage::kCollected;
+    }
     if (!step.reduce(gradients)) return false;
     for (Impl* model : models) {
       model->buckets_->publish(model->driver_->weight() > 0);
@@ -93,6 +100,12 @@ class TorchModel::Impl final : public StepCompanion {
   // Once for each micro-batch that reduces this model, before any of its buckets starts.
   void prepare() {
     core_.check_alive();
+    // Its early buckets may have been reduced, which used up what was accumulated in them.
+    if (stage_ == Stage::kInBackward) {
+      throw UsageError(fmt::format(
+          "model \"{}\" cannot go on with step {}, whose backward pass threw; leave the loop",
+          name_, driver_->step_number()));
+    }
     if (stage_ != Stage::kComputing || core_.phase != Phase::kComputing) {
       throw UsageError(fmt::format(
           "model \"{}\" takes one backward or reduce for each micro-batch of a training loop; for "
@@ -125,8 +138,7 @@ class TorchModel::Impl final : public StepCompanion {
     if (stage_ != Stage::kReduced || core_.phase != Phase::kUpdating) {
       throw UsageError(
           fmt::format("model \"{}\" takes one update, after its backward or reduce has returned "
-                      "true and before "
-                      "the step commits",
+                      "true and before the step commits",
                       name_));
     }
     stage_ = Stage::kIdle;
@@ -135,7 +147,7 @@ class TorchModel::Impl final : public StepCompanion {
   }
 
  private:
-  enum class Stage { kIdle, kComputing, kReduced };
+  enum class Stage { kIdle, kComputing, kInBackward, kCollected, kReduced };
 
   // The layout follows from the trainable parameters alone, so a restart arrives at the same one.
   void lay_out_gradients() {
@@ -161,22 +173,37 @@ class TorchModel::Impl final : public StepCompanion {
             "belong to one optimizer");
   }
 
+  void seed_generators(std::uint64_t seed) const {
+    seed_generator(at::kCPU, seed);
+    if (device_.is_cuda()) seed_generator(device_, seed);
+  }
+
+  // They differ between ranks, and so would an update that is clipped by their norm.
+  void drop_unreduced_gradients() const {
+    if (stage_ != Stage::kCollected) optimizer_.clear_gradients();
+    for (const at::Tensor& parameter : parameters_) {
+      if (!Buckets::is_taken(parameter)) parameter.mutable_grad().reset();
+    }
+  }
+
   void begin_micro_batch(const Driver& driver) override {
     driver_ = &driver;
     stage_ = Stage::kComputing;
     optimizer_.clear_gradients();
     at::autocast::clear_cache();
-    seed_generator(at::kCPU, driver.seed());
-    if (device_.is_cuda()) seed_generator(device_, driver.seed());
+    seed_generators(driver.seed());
     if (buffers_) buffers_->begin_micro_batch();
   }
 
   void end_micro_batch(const Driver& driver) override {
+    drop_unreduced_gradients();
     stage_ = Stage::kIdle;
     if (buffers_) buffers_->end_micro_batch(driver.weight(), driver.is_last());
   }
 
   bool reduce(const Driver& driver) override {
+    // What the update draws must be the same on all ranks.
+    seed_generators(derive_seed(derive_seed(core_.record.seed, "updates"), driver.step_number()));
     return !buffers_ || buffers_->reduce(driver.weight());
   }
 
@@ -195,6 +222,7 @@ class TorchModel::Impl final : public StepCompanion {
   std::size_t bucket_bytes_;
   ModuleState module_;
   OptimizerState optimizer_;
+  std::vector<at::Tensor> parameters_;
   at::Device device_;
   bool overlaps_;
   bool preconditions_;
@@ -215,9 +243,10 @@ TorchModel::TorchModel(Job& job, const std::string& name, torch::nn::Module& mod
   }
   require(options.bucket_bytes >= 1, "TorchOptions::bucket_bytes", options.bucket_bytes,
           "be at least 1");
-  require_same_on_all_ranks(core.plane, "TorchOptions",
-                            {{"bucket_bytes", std::to_string(options.bucket_bytes)},
-                             {"precondition", options.precondition ? "true" : "false"}});
+  require_same_on_all_ranks(
+      core.plane, "TorchOptions",
+      {{"bucket_bytes", std::to_string(options.bucket_bytes)},
+       {"precondition_noise", options.precondition_noise ? "true" : "false"}});
   impl_ = std::make_shared<Impl>(job, name, module, optimizer, options);
   std::erase_if(core.companions, [](const auto& handle) { return handle.expired(); });
   core.companions.push_back(impl_);

@@ -38,13 +38,14 @@ struct TorchOptions {
   /// and on a node with a spare core for each rank. It never changes the result.
   std::optional<bool> overlap;
   /// Measures gradient noise as Adam, AdamW and RMSprop see it: divided by the second moment.
-  bool precondition = true;
+  bool precondition_noise = true;
 };
 
 /// Makes a module and its optimizer (SGD, Adam, AdamW or RMSprop) data-parallel and elastic.
 ///
 /// Before each micro-batch of any loader it clears the gradients and seeds LibTorch's generator
-/// from `step.seed()`. After each optimizer step the module's buffers are equal on all ranks.
+/// from `step.seed()`. After each step's reduction, that generator and the module's buffers are
+/// equal on all ranks.
 class TorchModel {
  public:
   /// Collective. Restores both from the checkpoint, or from rank 0 in a fresh job, as the states
@@ -55,7 +56,7 @@ class TorchModel {
   TorchModel& operator=(TorchModel&&) noexcept = default;
 
   /// Collective. `loss.backward()` and reduce() in one, which lets them overlap. `loss` is the
-  /// micro-batch's mean.
+  /// micro-batch's mean. If it throws, the step cannot go on: let the exception leave the loop.
   [[nodiscard]] bool backward(Step& step, const at::Tensor& loss);
 
   /// Collective. The micro-batch's `step.reduce`, after backward passes of your own, with any other
@@ -81,7 +82,8 @@ void seed_torch_on_host(std::uint64_t seed);
 }
 
 /// A torch::data dataset as a limber::Dataset, whose batch is what get_batch returns. Random
-/// transforms are seeded from the batch's position, unless prefetch threads run them.
+/// transforms are seeded from the pass and the batch's first sample, unless prefetch threads run
+/// them. Those threads share the one Source. Make it on the training thread.
 template <class Source>
 class TorchDataset {
  public:
