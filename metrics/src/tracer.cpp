@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 #include <utility>
 
 namespace limber {
@@ -55,9 +56,7 @@ void Tracer::begin_window(Clock::time_point now, std::chrono::system_clock::time
 Trace Tracer::close(std::optional<Clock::time_point> reopen) {
   const std::scoped_lock lock(mutex_);
   const Clock::time_point now = Clock::now();
-  for (auto scope = open_scopes_.rbegin(); scope != open_scopes_.rend(); ++scope) {
-    add_scope(*scope, now);
-  }
+  for (const OpenScope& scope : std::views::reverse(open_scopes_)) add_scope(scope, now);
   cut_ = now;
   Trace trace = std::exchange(trace_, std::nullopt).value_or(Trace());
   if (reopen) {
