@@ -7,6 +7,7 @@
 #include <deque>
 #include <list>
 #include <map>
+#include <tuple>
 #include <utility>  // Boost 1.74's Asio needs it first
 
 #include <boost/asio/connect.hpp>
@@ -114,7 +115,7 @@ struct Transport::Impl {
 
   void begin(const LinkPtr& link) {
     error_code ignored;
-    link->socket.set_option(tcp::no_delay(true), ignored);
+    std::ignore = link->socket.set_option(tcp::no_delay(true), ignored);
     close_on_exec(link->socket.native_handle());
     enqueue(link, link->handshake.opening());
     read(link);
@@ -166,7 +167,9 @@ struct Transport::Impl {
   void write(const LinkPtr& link) {
     if (link->outbox.empty()) {
       error_code ignored;
-      if (link->closing) link->socket.shutdown(tcp::socket::shutdown_send, ignored);
+      if (link->closing) {
+        std::ignore = link->socket.shutdown(tcp::socket::shutdown_send, ignored);
+      }
       return;
     }
     link->socket.async_write_some(asio::buffer(link->outbox.front()) + link->sent,
@@ -199,7 +202,7 @@ struct Transport::Impl {
     if (links.erase(link->id) == 0) return;
     strangers.remove(link->id);
     error_code ignored;
-    link->socket.close(ignored);
+    std::ignore = link->socket.close(ignored);
     link->timer.cancel();
     if (!link->closing && (link->outgoing || link->trusted())) {
       events.push_back({LinkEvent::Kind::kClosed, link->id, {}, reason});
@@ -226,7 +229,7 @@ std::uint16_t Transport::listen(const std::string& address, std::uint16_t port,
 
 void Transport::stop_listening() {
   error_code ignored;
-  for (const auto& acceptor : impl_->acceptors) acceptor->close(ignored);
+  for (const auto& acceptor : impl_->acceptors) std::ignore = acceptor->close(ignored);
   impl_->acceptors.clear();
   while (!impl_->strangers.empty()) drop(impl_->strangers.front());
 }
