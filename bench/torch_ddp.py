@@ -7,6 +7,7 @@ import importlib
 import json
 import sys
 import time
+from collections.abc import Callable
 
 # By name, since a type checker would take the script bench/torch for it.
 torch = importlib.import_module("torch")
@@ -29,23 +30,29 @@ def make_layers(name: str) -> list[object]:
 def time_steps(name: str, steps: int, rank: int) -> dict[str, float]:
     torch.set_num_threads(1)
     torch.manual_seed(rank)
-    net = nn.parallel.DistributedDataParallel(
-        nn.Sequential(*make_layers(name)), gradient_as_bucket_view=True
-    )
+    net = nn.Sequential(*make_layers(name))
     sgd = torch.optim.SGD(net.parameters(), lr=1e-4, momentum=0.9)
     images, labels = torch.randn(LOCAL_BATCH, 1, 28, 28), torch.randint(10, (LOCAL_BATCH,))
 
-    def train(count: int) -> float:
+    def train(forward: Callable[[object], object], count: int) -> float:
+        torch.distributed.barrier()
         began = time.perf_counter()
         for _ in range(count):
             sgd.zero_grad()
-            nn.functional.cross_entropy(net(images), labels).backward()
+            nn.functional.cross_entropy(forward(images), labels).backward()
             sgd.step()
         return time.perf_counter() - began
 
-    train(steps // 4)
+    def time_a_step(forward: Callable[[object], object]) -> float:
+        train(forward, steps // 4)
+        return train(forward, steps) / steps
+
+    # Without communication first, which tells Python's share of the step from DDP's.
+    alone = time_a_step(net)
+    wrapped = nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
     return {
-        "step_seconds": train(steps) / steps,
+        "alone_seconds": alone,
+        "step_seconds": time_a_step(wrapped),
         "parameters": sum(parameter.numel() for parameter in net.parameters()),
     }
 
