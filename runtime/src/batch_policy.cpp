@@ -14,14 +14,9 @@ constexpr std::int64_t kMaxGrowth = 2;
 
 // Local batches are 2^k or 3·2^k where the limits allow: kernels like them, and the profile then
 // gathers many steps in few rows.
-std::int64_t round_size_down(std::int64_t size) {
-  const auto power = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(size)));
-  return size >= power + power / 2 ? power + power / 2 : power;
-}
-
-std::int64_t round_size_up(std::int64_t size) {
-  const std::int64_t below = round_size_down(size);
-  return below == size ? size : round_size_down(below + (below + 1) / 2);
+std::int64_t next_round_size(std::int64_t size) {
+  return size +
+         (std::has_single_bit(static_cast<std::uint64_t>(size)) ? divide_up(size, 2) : size / 3);
 }
 
 class Policy {
@@ -65,28 +60,36 @@ class Policy {
     return goodput_of(split) / goodput_of(now_.current) - 1;
   }
 
-  [[nodiscard]] Split fitted_to(const BatchLimits& limits, std::int64_t batch_size,
-                                std::int64_t micro_batches) const {
-    Split split = split_under(std::clamp(batch_size, limits.min_batch_size, limits.max_batch_size),
-                              replicas_, limits.max_local_batch_size);
-    split.micro_batches = std::max(split.micro_batches, micro_batches);
-    return split;
+  [[nodiscard]] Split fitted_to(const BatchLimits& limits, std::int64_t batch_size) const {
+    return split_under(std::clamp(batch_size, limits.min_batch_size, limits.max_batch_size),
+                       replicas_, limits.max_local_batch_size);
   }
 
+  // Only a cap is a reason to accumulate. On a busy machine the model can take waits for other
+  // ranks for a cost that small micro-batches avoid.
   [[nodiscard]] Split best_within(const BatchLimits& limits) const {
-    const BatchPlan plan = best_plan(model_, now_.allocation, limits, now_.noise);
-    const std::int64_t micro_batches = plan.accum_steps + 1;
-    const std::int64_t cap = limits.max_local_batch_size.value_or(limits.max_batch_size);
-    const auto with_local = [&](std::int64_t local) {
-      return fitted_to(limits, std::min(local, cap) * replicas_ * micro_batches, micro_batches);
+    Split best = fitted_to(limits, limits.min_batch_size);
+    const auto consider = [&](std::int64_t batch_size) {
+      const Split split = fitted_to(limits, batch_size);
+      if (goodput_of(split) > goodput_of(best)) best = split;
     };
-    const Split lower = with_local(plan.local_bsz == cap ? cap : round_size_down(plan.local_bsz));
-    const Split upper = with_local(round_size_up(plan.local_bsz));
-    return goodput_of(upper) > goodput_of(lower) ? upper : lower;
+    const std::int64_t whole = divide_up(limits.max_batch_size, replicas_);
+    const std::int64_t cap = std::min(whole, limits.max_local_batch_size.value_or(whole));
+    for (std::int64_t local = 1; local < cap; local = next_round_size(local)) {
+      consider(local * replicas_);
+    }
+    consider(cap * replicas_);
+    if (cap < whole) {
+      const BatchPlan plan = best_plan(model_, now_.allocation, limits, now_.noise);
+      const std::int64_t full_rounds = plan.batch_size / (cap * replicas_);
+      for (const std::int64_t rounds : {full_rounds, full_rounds + 1})
+        consider(rounds * cap * replicas_);
+    }
+    return best;
   }
 
   [[nodiscard]] Split doubled() const {
-    return fitted_to(reach_, kMaxGrowth * now_.current.batch_size, 1);
+    return fitted_to(reach_, kMaxGrowth * now_.current.batch_size);
   }
 
   // One size cannot tell fixed costs from per-sample ones. At best the step time is all fixed, or
@@ -98,7 +101,7 @@ class Policy {
                  measure(now_.noise, static_cast<double>(now_.current.batch_size) / reference) -
              1;
     };
-    const Split smaller = fitted_to(reach_, now_.current.batch_size / kMaxGrowth, 1);
+    const Split smaller = fitted_to(reach_, now_.current.batch_size / kMaxGrowth);
     for (const auto& [split, hope] : {std::pair(doubled(), worth(doubled(), gain)),
                                       std::pair(smaller, worth(smaller, efficiency))}) {
       if (hope < kMinGain) continue;

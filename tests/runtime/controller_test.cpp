@@ -17,6 +17,7 @@ struct World {
   double fixed_seconds = 0.010;
   double sample_seconds = 0.0001;
   double sync_seconds = 0.005;
+  double wait_share = 0;      // of the last micro-batch's compute, spent waiting for other ranks
   double noise_scale = 3000;  // in samples
   double grad_sqr = 1;        // as estimated
   double jitter = 0.03;
@@ -80,7 +81,9 @@ class Simulation {
   std::vector<Change> changes;
 
  private:
-  [[nodiscard]] double sync_time() const { return world.replicas > 1 ? world.sync_seconds : 0; }
+  [[nodiscard]] double sync_time() const {
+    return world.replicas > 1 ? world.sync_seconds + world.wait_share * compute_time(split) : 0;
+  }
   [[nodiscard]] double compute_time(Split plan) const {
     return world.fixed_seconds +
            world.sample_seconds * static_cast<double>(plan.local_bsz(world.replicas));
@@ -152,6 +155,18 @@ TEST(Controller, AccumulatesUnderACapWhenSynchronisingIsDear) {
   EXPECT_GT(job.split.micro_batches, 4);
   EXPECT_GT(job.quality(), 0.93);
   for (const auto& change : job.changes) EXPECT_LE(change.decision.split.local_bsz(2), 20);
+}
+
+TEST(Controller, NeverAccumulatesWithoutACap) {
+  Simulation job({.fixed_seconds = 1e-4, .wait_share = 1});
+  job.world.replicas = 1;
+  job.restart();
+  job.run(300);
+  job.world.replicas = 2;
+  job.restart();
+  job.run(600);
+  ASSERT_FALSE(job.changes.empty());
+  for (const auto& change : job.changes) EXPECT_EQ(change.decision.split.micro_batches, 1);
 }
 
 TEST(Controller, StaysWithinTheLimits) {
