@@ -31,6 +31,11 @@ void compare(Job& job, std::size_t bytes) {
     fill_randomly(state);
     copies.push_back(seconds_of([&] { std::memcpy(copy.data(), state.data(), bytes); }));
 
+    const std::filesystem::path plain = job.directory() / "plain";
+    writes.push_back(seconds_of(
+        [&] { replace_file(plain, {reinterpret_cast<const char*>(copy.data()), bytes}); }));
+    std::filesystem::remove(plain);
+
     const auto before = checkpoints_of(job);
     saves.push_back(seconds_of([&] {
       stalls.push_back(seconds_of([&] { job.checkpoint(); }));
@@ -38,11 +43,6 @@ void compare(Job& job, std::size_t bytes) {
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
       }
     }));
-
-    const std::filesystem::path plain = job.directory() / "plain";
-    writes.push_back(seconds_of(
-        [&] { replace_file(plain, {reinterpret_cast<const char*>(copy.data()), bytes}); }));
-    std::filesystem::remove(plain);
   }
   job.log("{:>8} {:>10} {:>10} {:>14} {:>20}", "MiB", "stall ms", "memcpy ms", "whole save ms",
           "write and fsync ms");

@@ -12,6 +12,8 @@ from statistics import median
 BIN = Path(sys.argv[1])
 TINY = "--tiny" in sys.argv[2:]
 STOPPED = 143
+# A run that ends further below fixed 32 than this has not done the same training.
+ACCURACY_TOLERANCE = 0.005
 
 Figures = dict[str, float]
 
@@ -62,6 +64,12 @@ def print_table(*rows: Sequence[object]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)))
+
+
+def print_trainings(results: dict[str, Figures]) -> None:
+    columns = ["train_seconds", "accuracy", "steps", "samples", "batch_size"]
+    rows = ([name, *(row[c] for c in columns)] for name, row in results.items())
+    print_table(["", *columns], *rows)
 
 
 def print_ratio(ratio: float) -> None:

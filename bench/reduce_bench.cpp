@@ -52,6 +52,7 @@ class Contest {
       gloo.push_back(time(plain, [&] { gloo_sum(plain); }));
       memcpy.push_back(time(plain, [&] { std::ranges::copy(plain, copy.begin()); }));
     }
+    driver_.end_pass();
     return {median(limber), median(mpi), median(gloo), median(memcpy)};
   }
 

@@ -28,4 +28,4 @@ write_basic_package_version_file(limber-config-version.cmake COMPATIBILITY AnyNe
 install(FILES cmake/limber-config.cmake ${PROJECT_BINARY_DIR}/limber-config-version.cmake
         DESTINATION ${package_dir})
 install(FILES LICENSE README.md TYPE DOC)
-install(DIRECTORY deploy docs TYPE DOC USE_SOURCE_PERMISSIONS)
+install(DIRECTORY deploy docs examples TYPE DOC USE_SOURCE_PERMISSIONS)

@@ -14,7 +14,7 @@ GradientsCore allocate(JobCore& core, std::size_t size, const GradientOptions& o
   Gpu& gpu = gpu_of(core);
   if (!core.device_timer) core.device_timer = std::make_shared<DeviceTimer>(core);
   const bool bfloat16 = options.element == ElementType::kBfloat16;
-  return {gpu.allocate({size, bfloat16, options.stream}), options, size, gpu.index()};
+  return {gpu.allocate({size, bfloat16, options.stream}), options, size};
 }
 
 }  // namespace
@@ -56,10 +56,6 @@ const void* Gradients::data() const {
 
 std::size_t Gradients::size() const {
   return core_->size;
-}
-
-int Gradients::device_index() const {
-  return core_->device_index;
 }
 
 GradientsCore& core_of(Gradients& gradients) {

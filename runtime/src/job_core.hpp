@@ -31,7 +31,6 @@ struct GradientsCore {
   std::unique_ptr<GradientBuffer> buffer;
   GradientOptions options;
   std::size_t size = 0;
-  int device_index = -1;
 };
 
 /// What may be done with the trainer's state right now.

@@ -52,10 +52,3 @@ function(limber_import_libtorch)
                       "LINKER:-rpath,${root}/lib"
                       "LINKER:--allow-shlib-undefined") # it may need its prefix's newer libstdc++
 endfunction()
-
-# Stands in for tests that cannot be built: it is skipped, or fails with LIMBER_REQUIRE_TOOLS=1.
-function(limber_add_missing_torch_test name what)
-  add_test(NAME ${name} COMMAND sh -c [[echo "$0" && test "$LIMBER_REQUIRE_TOOLS" != 1 && exit 77]]
-           "needs ${what}: configure with LIMBER_TORCH_PREFIX=$(scripts/torch-env)")
-  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 LABELS torch)
-endfunction()

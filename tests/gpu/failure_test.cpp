@@ -222,7 +222,6 @@ TEST_F(StandInGpu, TellsRanksThatReduceDifferentThings) {
 TEST_F(StandInGpu, GivesEachLocalRankItsOwnGpu) {
   EXPECT_TRUE(launch(3, 0, [](Job& job) {
     const Gradients gradients(job, 1, {.device = Device::kCuda});
-    EXPECT_EQ(gradients.device_index(), job.rank());
     EXPECT_EQ(stand_in().selected_device, -1);
     EXPECT_EQ(select_gpu(job), job.rank());
     EXPECT_EQ(stand_in().selected_device, job.rank());

@@ -42,8 +42,6 @@ class Gradients {
   [[nodiscard]] const void* data() const;
   /// In elements.
   [[nodiscard]] std::size_t size() const;
-  /// The CUDA device that holds it, or -1 on the host.
-  [[nodiscard]] int device_index() const;
 
  private:
   friend GradientsCore& core_of(Gradients& gradients);

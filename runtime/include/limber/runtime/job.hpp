@@ -127,7 +127,8 @@ class Job {
   /// Names memory that the trainer holds. Each snapshot calls `bytes`, on the training thread.
   MemoryWatch watch_memory(const std::string& name, std::function<std::uint64_t()> bytes);
 
-  /// The profiler that the loaders use. Rank 0's table is the job's, and is checkpointed.
+  /// The profiler that the loaders use. Rank 0's table is the job's, and is checkpointed. Time
+  /// steps of your own only outside a loader's loop.
   [[nodiscard]] StepProfiler& profiler();
 
  private:

@@ -34,8 +34,8 @@ struct TorchOptions {
   torch::optim::LRScheduler* scheduler = nullptr;
   /// A bucket of gradients is closed once it holds this much.
   std::size_t bucket_bytes = std::size_t{4} << 20;
-  /// Whether buckets are reduced while backward still runs. Unset, they are on a GPU, across nodes,
-  /// and on a node with a spare core for each rank. It never changes the result.
+  /// Whether buckets are reduced while backward still runs. Unset, it is on for a GPU, across
+  /// nodes, and on a node with a spare core for each rank. It never changes the result.
   std::optional<bool> overlap;
   /// Measures gradient noise as Adam, AdamW and RMSprop see it: divided by the second moment.
   bool precondition_noise = true;
