@@ -21,7 +21,7 @@ namespace exit_code {
 inline constexpr int kFinished = 0;
 inline constexpr int kFailed = 1;
 inline constexpr int kBadUsage = 2;
-inline constexpr int kRestart = 75;   ///< A peer was lost or memory ran out; a restart will help.
+inline constexpr int kRestart = 75;   ///< A peer was lost; a restart will help.
 inline constexpr int kStopped = 143;  ///< Stopped on request, with a checkpoint committed.
 }  // namespace exit_code
 
