@@ -14,8 +14,8 @@ namespace {
 constexpr double kExitSeconds = 2;
 
 // Compared before the checkpoint is read, which ranks without a directory would not take part in.
-const std::filesystem::path& agree_on_settings(ControlPlane& plane, const Settings& settings,
-                                               const std::filesystem::path& directory) {
+std::filesystem::path agree_on_settings(ControlPlane& plane, const Settings& settings,
+                                        const std::filesystem::path& directory) {
   require_same_on_all_ranks(
       plane, "the settings",
       {{"LIMBER_DIR", directory.empty() ? "unset" : "set"},

@@ -9,7 +9,7 @@ namespace {
 struct Numbers {
   [[nodiscard]] std::int64_t size() const { return 1000; }
   [[nodiscard]] float fetch(std::span<const std::int64_t> indices) const {
-    return std::accumulate(indices.begin(), indices.end(), 0.0F) /
+    return static_cast<float>(std::reduce(indices.begin(), indices.end())) /
            static_cast<float>(indices.size());
   }
 };
