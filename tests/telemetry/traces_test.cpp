@@ -126,12 +126,16 @@ TEST_F(Traces, ShowWorkThatBeganInTheStepBeforeAWindowAndOutlastsIt) {
 }
 
 TEST_F(Traces, ThatOutgrowTheirBufferGoOnInAnotherPart) {
-  const auto flood = [name = std::string(256, 'x')](Job& job, std::int64_t step) {
+  const auto flood = [&, name = std::string(256, 'x')](Job& job, std::int64_t step) {
     for (int i = 0; step == 4 && i < 50'000; ++i) const auto scope = job.scope(name);
+    // On a slow machine, a job that went on would give up on so large a part.
+    EXPECT_TRUE(step != 5 || eventually([&] { return exists(scratch / "written"); }));
   };
-  ASSERT_TRUE(launch(1, 0, walk(7, flood), window));
-  EXPECT_THAT(output, HasSubstr("warning: the trace up to step 4 lacks "));
-  EXPECT_THAT(output, HasSubstr("wrote the trace of steps 3 to 4 "));
+  Cluster cluster(1, directory(), [&](int) { return run(walk(7, flood)); }, window);
+  cluster[0].await_output("wrote the trace of steps 3 to 4 ");
+  write_file(scratch / "written", "");
+  ASSERT_TRUE(cluster.all_exit_with(0));
+  EXPECT_THAT(cluster.output(), HasSubstr("warning: the trace up to step 4 lacks "));
   EXPECT_THAT(traced("step_6"), ElementsAre(5, 6));
 }
 
