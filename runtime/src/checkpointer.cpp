@@ -129,27 +129,15 @@ void Checkpointer::cover(std::int64_t step) {
   if (last_saved_step_ < step) save_in_background();
 }
 
-void Checkpointer::save(const std::string& tag) {
-  on_rank_0(plane_, tag, [this] {
-    save_alone();
+void Checkpointer::save(const std::string& tag, const std::set<std::string>& kept_from_last) {
+  on_rank_0(plane_, tag, [&] {
+    save_alone(kept_from_last);
     return std::string();
   });
   durable_record_ = encode_job_record(record_);
 }
 
-void Checkpointer::save_with_ended_states(const std::string& tag) {
-  on_rank_0(plane_, tag, [this] {
-    save_now(states_.ended());
-    return std::string();
-  });
-  durable_record_ = encode_job_record(record_);
-}
-
-void Checkpointer::save_alone() {
-  save_now({});
-}
-
-void Checkpointer::save_now(const std::set<std::string>& kept_from_last) {
+void Checkpointer::save_alone(const std::set<std::string>& kept_from_last) {
   if (!saver_) return;
   std::string record = encode_job_record(record_);
   if (record == durable_record_) return;

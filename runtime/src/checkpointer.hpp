@@ -38,13 +38,11 @@ class Checkpointer {
   /// The same, unless a save at or after `step` has been started.
   void cover(std::int64_t step);
 
-  /// Collective. Returns once the checkpoint is durable, or throws on every rank.
-  void save(const std::string& tag);
+  /// Collective. Returns once the checkpoint is durable, or throws on every rank. The states named
+  /// in `kept_from_last`, whose handles have ended, stay as they were in the last checkpoint.
+  void save(const std::string& tag, const std::set<std::string>& kept_from_last = {});
   /// The same on rank 0, without telling the others.
-  void save_alone();
-  /// Collective. As save(), but states whose handles have ended since the last checkpoint stay as
-  /// they were there, so that the newest checkpoint of a finished job still holds its model.
-  void save_with_ended_states(const std::string& tag);
+  void save_alone(const std::set<std::string>& kept_from_last = {});
   void warn_of_unsaved_steps() const;
 
   /// For every survivor of a lost peer that holds a valid state. Returns the saved step.
@@ -59,7 +57,6 @@ class Checkpointer {
  private:
   void restore();
   Snapshot take_snapshot();
-  void save_now(const std::set<std::string>& kept_from_last);
   void start_saver();
   void note_save();
 

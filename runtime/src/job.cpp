@@ -97,9 +97,10 @@ void Job::once(const std::string& name, const std::function<void()>& action) {
   core_->check_alive();
   require_plain_name("the name given to job.once", name);
   if (!core_->course.once(name, action)) return;
-  // After the last loop no other save would record it.
+  // After the last loop no other save would record it. The newest checkpoint must still hold a
+  // model whose handle has ended.
   if (core_->course.at_rest() && core_->phase == Phase::kBetweenSteps) {
-    core_->checkpointer.save_with_ended_states(fmt::format("job.once(\"{}\")", name));
+    core_->checkpointer.save(fmt::format("job.once(\"{}\")", name), core_->states.ended());
   }
 }
 
