@@ -1,6 +1,7 @@
 #include "batch_controller.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "limber/base/error.hpp"
 #include "limber/fit/fit.hpp"
@@ -8,23 +9,26 @@
 namespace limber {
 namespace {
 
-// A size is measured well enough after this many steps and this long, or after a few slow steps.
-constexpr std::int64_t kEnoughSteps = 16;
-constexpr double kEnoughSeconds = 0.01;
-constexpr std::int64_t kEnoughSlowSteps = 4;
-constexpr double kSlowSeconds = 10;
 constexpr std::int64_t kEnoughNoiseObservations = 8;
+// Padded or short steps are never timed; after this many steps without a lap, the rest must do.
+constexpr std::int64_t kPatienceSteps = 64;
 
 // The pause between thoughts grows with the time since the last change.
 constexpr Seconds kMinPause{0.02};
 constexpr Seconds kMaxPause{30};
 constexpr double kPauseFraction = 0.2;
 
-// A fit costs milliseconds; it is worth redoing when a row is new or has doubled.
+// A fit costs milliseconds; it is worth redoing when a row is new, has doubled or has moved by 1%.
 bool has_news(const ProfileTable& profile, const ProfileTable& fitted_on) {
+  if (profile.size() != fitted_on.size()) return true;
   return std::ranges::any_of(profile, [&](const auto& entry) {
     const auto before = fitted_on.find(entry.first);
-    return before == fitted_on.end() || entry.second.optim_count > 2 * before->second.optim_count;
+    if (before == fitted_on.end()) return true;
+    const ProfileRow& old = before->second;
+    const ProfileRow& row = entry.second;
+    const double change = row.optim_step_time * static_cast<double>(old.optim_count) /
+                          (old.optim_step_time * static_cast<double>(row.optim_count));
+    return row.optim_count > 2 * old.optim_count || std::abs(change - 1) > 0.01;
   });
 }
 
@@ -38,7 +42,8 @@ BatchController::BatchController(Allocation allocation, BatchLimits limits,
       profile_(profile),
       loader_(loader),
       log_(std::move(log)),
-      launch_(launch) {}
+      launch_(launch),
+      timings_(profile, allocation.num_nodes, allocation.num_replicas) {}
 
 std::optional<Decision> BatchController::decide_now(Split current) {
   if (profile_.empty() || loader_.noise.observations < kEnoughNoiseObservations)
@@ -61,10 +66,11 @@ void BatchController::observe(Split current, Clock::time_point now) {
     changed_at_ = thought_at_ = now;
   }
   ++steps_at_current_;
-  if (change_pending_ || thought_.valid() || steps_at_current_ < kEnoughSlowSteps) return;
+  timings_.observe(current.local_bsz(allocation_.num_replicas));
+  if (change_pending_ || thought_.valid()) return;
   const Seconds pause =
       std::clamp<Seconds>((now - changed_at_) * kPauseFraction, kMinPause, kMaxPause);
-  if (now - thought_at_ < pause || !has_evidence(current)) return;
+  if (now - thought_at_ < pause || !has_evidence()) return;
   thought_at_ = now;
   thought_ = std::async(launch_, [this, copy = situation(current)] { return think(copy); });
 }
@@ -79,7 +85,12 @@ std::optional<Decision> BatchController::take_decision() {
 }
 
 Situation BatchController::situation(Split current) const {
-  return {profile_, allocation_, limits_, {loader_.grad_sqr(), loader_.grad_var()}, current};
+  return {.profile = timings_.steadied(),
+          .allocation = allocation_,
+          .limits = limits_,
+          .noise = {loader_.grad_sqr(), loader_.grad_var()},
+          .current = current,
+          .doubts = timings_.doubts()};
 }
 
 ProfileKey BatchController::key_of(Split split) const {
@@ -87,15 +98,9 @@ ProfileKey BatchController::key_of(Split split) const {
           split.local_bsz(allocation_.num_replicas)};
 }
 
-bool BatchController::has_evidence(Split current) const {
-  if (loader_.noise.observations - observations_at_change_ < kEnoughNoiseObservations) return false;
-  const auto row = profile_.find(key_of(current));
-  // Padded or short steps are never timed; after many of them, the other rows must do.
-  if (row == profile_.end()) return steps_at_current_ >= kEnoughSteps;
-  const std::int64_t steps = row->second.optim_count;
-  const double seconds = row->second.optim_step_time + row->second.accum_step_time;
-  return (steps >= kEnoughSteps && seconds >= kEnoughSeconds) ||
-         (steps >= kEnoughSlowSteps && seconds >= kSlowSeconds);
+bool BatchController::has_evidence() const {
+  return loader_.noise.observations - observations_at_change_ >= kEnoughNoiseObservations &&
+         (timings_.has_lap() || steps_at_current_ >= kPatienceSteps);
 }
 
 std::optional<Decision> BatchController::think(const Situation& situation) {

@@ -7,6 +7,7 @@
 #include "limber/base/internal/logger.hpp"
 #include "limber/base/internal/time.hpp"
 #include "limber/runtime/internal/job_record.hpp"
+#include "paired_timings.hpp"
 
 namespace limber {
 
@@ -30,7 +31,7 @@ class BatchController {
  private:
   [[nodiscard]] Situation situation(Split current) const;
   [[nodiscard]] ProfileKey key_of(Split split) const;
-  [[nodiscard]] bool has_evidence(Split current) const;
+  [[nodiscard]] bool has_evidence() const;
   std::optional<Decision> think(const Situation& situation);
 
   Allocation allocation_;
@@ -40,6 +41,7 @@ class BatchController {
   Logger log_;
   std::launch launch_;
 
+  PairedTimings timings_;
   Split current_;
   bool change_pending_ = false;
   std::int64_t steps_at_current_ = 0;

@@ -45,7 +45,8 @@ class Policy {
           next == best ? "the best predicted" : fmt::format("on the way to {}", best.batch_size),
           gain_of(next)};
     }
-    return explore_the_edge();
+    const std::optional<Decision> further = explore_the_edge();
+    return further ? further : measure_again();
   }
 
  private:
@@ -92,19 +93,23 @@ class Policy {
     return fitted_to(reach_, kMaxGrowth * now_.current.batch_size);
   }
 
-  // One size cannot tell fixed costs from per-sample ones. At best the step time is all fixed, or
-  // all per sample: try a larger or a smaller batch if that would be worth it.
-  [[nodiscard]] std::optional<Decision> explore_blindly() const {
-    const auto worth = [this](Split split, auto measure) {
-      const auto reference = static_cast<double>(now_.limits.reference_batch_size);
+  // The least and the most that a move can gain, with a step's time between all fixed and all per
+  // sample.
+  [[nodiscard]] std::pair<double, double> plausible_gains(Split split) const {
+    const auto reference = static_cast<double>(now_.limits.reference_batch_size);
+    const auto change_in = [&](auto measure) {
       return measure(now_.noise, static_cast<double>(split.batch_size) / reference) /
                  measure(now_.noise, static_cast<double>(now_.current.batch_size) / reference) -
              1;
     };
+    return std::minmax({change_in(gain), change_in(efficiency)});
+  }
+
+  // One size cannot tell fixed costs from per-sample ones, so try another if it could be worth it.
+  [[nodiscard]] std::optional<Decision> explore_blindly() const {
     const Split smaller = fitted_to(reach_, now_.current.batch_size / kMaxGrowth);
-    for (const auto& [split, hope] : {std::pair(doubled(), worth(doubled(), gain)),
-                                      std::pair(smaller, worth(smaller, efficiency))}) {
-      if (hope < kMinGain) continue;
+    for (const Split split : {doubled(), smaller}) {
+      if (plausible_gains(split).second < kMinGain) continue;
       // With the local batch at its cap there is no second size to measure, and none is needed.
       if (!measured_.contains(split.local_bsz(replicas_))) {
         return Decision{split, "to measure a second size", gain_of(split)};
@@ -125,6 +130,23 @@ class Policy {
     const double predicted = gain_of(larger);
     if (predicted < 0 || (1 + predicted) * optimism - 1 < kMinGain) return std::nullopt;
     return Decision{larger, "to measure a size that the model is unsure of", predicted};
+  }
+
+  // The neighbour that would gain the most, if it was timed in a slow moment.
+  [[nodiscard]] std::optional<Decision> measure_again() const {
+    std::optional<Decision> decision;
+    double best_hope = kMinGain;
+    for (const auto& [local, doubt] : now_.doubts) {
+      const Split split = fitted_to(reach_, local * replicas_);
+      if (split.local_bsz(replicas_) != local) continue;
+      if (kMaxGrowth * split.batch_size < now_.current.batch_size) continue;
+      const auto [least, most] = plausible_gains(split);
+      const double hope = std::min((1 + std::max(gain_of(split), least)) * (1 + doubt) - 1, most);
+      if (hope < best_hope) continue;
+      best_hope = hope;
+      decision = {split, "to measure it again, as its timing is in doubt", gain_of(split)};
+    }
+    return decision;
   }
 
   const Situation& now_;

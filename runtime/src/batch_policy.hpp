@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 
@@ -17,6 +18,8 @@ struct Situation {
   BatchLimits limits;
   GradientNoise noise;
   Split current;
+  /// Local batches to time again, and how much too slow each may look.
+  std::map<std::int64_t, double> doubts;
 };
 
 struct Decision {
@@ -26,7 +29,7 @@ struct Decision {
 };
 
 /// The next batch, or nothing to hold still. It at most doubles the batch, measures sizes that
-/// the model is unsure of, and ignores gains under 5%.
+/// are in doubt, and ignores gains under 5%.
 std::optional<Decision> decide(const Situation& situation, const ThroughputModel& model);
 
 }  // namespace limber

@@ -21,6 +21,8 @@ struct World {
   double noise_scale = 3000;  // in samples
   double grad_sqr = 1;        // as estimated
   double jitter = 0.03;
+  double slowness = 1;       // of the whole machine
+  double cold_slowness = 1;  // of the first 30 steps at a larger size than ever before
   int replicas = 2;
   BatchLimits limits{32, 32, 65536};
 };
@@ -52,7 +54,8 @@ class Simulation {
     for (int i = 0; i < steps; ++i, ++step_) {
       for (std::int64_t micro = 1; micro <= split.micro_batches; ++micro) {
         const bool last = micro == split.micro_batches;
-        const double jitter = std::exp(world.jitter * std::normal_distribution<>()(random_));
+        const double jitter = std::exp(world.jitter * std::normal_distribution<>()(random_)) *
+                              world.slowness * (step_ < cold_until_ ? world.cold_slowness : 1);
         profiler.start(split.local_bsz(world.replicas), now_);
         profiler.add_sync_time(jitter * sync_time());
         now_ += std::chrono::duration_cast<Clock::duration>(
@@ -97,11 +100,15 @@ class Simulation {
     if (!decision) return;
     changes.push_back({step_, split.batch_size, *decision});
     split = decision->split;
+    cold_until_ = split.batch_size > largest_ ? step_ + 30 : 0;
+    largest_ = std::max(largest_, split.batch_size);
   }
 
   std::mt19937 random_;
   Clock::time_point now_;
   std::int64_t step_ = 0;
+  std::int64_t cold_until_ = 0;
+  std::int64_t largest_ = 0;
   ProfileTable profile_;
   LoaderRecord loader_;
   std::optional<BatchController> controller_;
@@ -131,6 +138,45 @@ TEST(Controller, HoldsStillOnAFlatOptimumDespiteTimingNoise) {
     job.run(5000);
     EXPECT_TRUE(job.changes.empty()) << job.changes[0].decision.reason;
     EXPECT_GT(job.quality(), 0.95);
+  }
+}
+
+// Like the Fashion-MNIST example: best near 100, and a batch of 32 achieves 83% of that.
+constexpr World kSmallModel{
+    .fixed_seconds = 1.2e-4, .sample_seconds = 1.6e-5, .sync_seconds = 5e-5, .noise_scale = 500};
+
+TEST(Controller, StaysNearTheOptimumWhileTheMachinesSpeedJumpsAbout) {
+  for (std::uint32_t seed = 0; seed < 40; ++seed) {
+    Simulation job(kSmallModel, seed);
+    std::mt19937 random(seed);
+    double quality = 0;
+    constexpr int kSpells = 40;
+    for (int spell = 0; spell < kSpells; ++spell) {
+      job.world.slowness = std::uniform_real_distribution(1.0, 1.8)(random);
+      job.run(std::uniform_int_distribution(20, 200)(random));
+      quality += job.quality() / kSpells;
+    }
+    EXPECT_GT(quality, 0.93) << seed;
+    EXPECT_LT(job.changes.size(), 25) << seed;
+  }
+}
+
+TEST(Controller, GivesASecondChanceToASizeWhoseFirstStepsWereSlow) {
+  Simulation job(kSmallModel);
+  job.world.cold_slowness = 1.6;
+  job.run(1000);
+  EXPECT_GT(job.quality(), 0.95) << job.split.batch_size;
+}
+
+TEST(Controller, FindsTheNewOptimumWhenTheNetworkSlowsDown) {
+  for (const bool restart : {false, true}) {
+    Simulation job(kSmallModel);
+    job.run(2000);
+    job.world.sync_seconds *= 60;
+    ASSERT_LT(job.quality(), 0.8);
+    if (restart) job.restart();
+    job.run(2000);
+    EXPECT_GT(job.quality(), 0.94) << job.split.batch_size << (restart ? " after a restart" : "");
   }
 }
 
