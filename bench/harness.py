@@ -59,17 +59,28 @@ def medians(runs: Sequence[Figures]) -> Figures:
     return {key: median(run[key] for run in runs) for key in runs[0]}
 
 
+def text_of(cell: object) -> str:
+    if not isinstance(cell, float):
+        return str(cell)
+    return f"{cell:.0f}" if abs(cell) >= 1000 else f"{cell:.4g}"
+
+
 def print_table(*rows: Sequence[object]) -> None:
-    cells = [[f"{c:.4g}" if isinstance(c, float) else str(c) for c in row] for row in rows]
+    cells = [[text_of(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)))
 
 
-def print_trainings(results: dict[str, Figures]) -> None:
+def print_trainings(sides: dict[str, list[Figures]]) -> None:
     columns = ["train_seconds", "accuracy", "steps", "samples", "batch_size"]
-    rows = ([name, *(row[c] for c in columns)] for name, row in results.items())
-    print_table(["", *columns], *rows)
+
+    def row(runs: list[Figures]) -> list[float]:
+        seconds = [run["train_seconds"] for run in runs]
+        return [*(medians(runs)[c] for c in columns), len(runs), min(seconds), max(seconds)]
+
+    heading = ["", *columns, "runs", "fastest", "slowest"]
+    print_table(heading, *([name, *row(runs)] for name, runs in sides.items()))
 
 
 def print_ratio(ratio: float) -> None:
