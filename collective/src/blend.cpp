@@ -75,16 +75,19 @@ HWY_INLINE Norms blend_range(const Terms& terms, const Targets& targets, std::si
   return norms;
 }
 
-// Only the finiteness check and the norm, for a replica that has nothing to combine.
+// Only the finiteness check and the norm, for a replica that has nothing to combine. It reads four
+// quarters side by side, which the cache delivers faster than one stream.
 HWY_INLINE Norms norm_range(const float* values, std::size_t at, std::size_t end) {
   const hn::ScalableTag<float> d;
   const std::size_t n = hn::Lanes(d);
+  const std::size_t quarter = (end - at) / (4 * n) * n;
   double total = 0;
-  while (at + 4 * n <= end) {
+  for (const std::size_t last = at + quarter; at < last;) {
     auto sum0 = hn::Zero(d), sum1 = hn::Zero(d), sum2 = hn::Zero(d), sum3 = hn::Zero(d);
-    for (const std::size_t stop = std::min(at + kBlock, end); at + 4 * n <= stop; at += 4 * n) {
-      const auto v0 = hn::LoadU(d, values + at), v1 = hn::LoadU(d, values + at + n);
-      const auto v2 = hn::LoadU(d, values + at + 2 * n), v3 = hn::LoadU(d, values + at + 3 * n);
+    for (const std::size_t stop = std::min(at + kBlock / 4, last); at < stop; at += n) {
+      const float* first = values + at;
+      const auto v0 = hn::LoadU(d, first), v1 = hn::LoadU(d, first + quarter);
+      const auto v2 = hn::LoadU(d, first + 2 * quarter), v3 = hn::LoadU(d, first + 3 * quarter);
       sum0 = hn::MulAdd(v0, v0, sum0);
       sum1 = hn::MulAdd(v1, v1, sum1);
       sum2 = hn::MulAdd(v2, v2, sum2);
@@ -92,7 +95,7 @@ HWY_INLINE Norms norm_range(const float* values, std::size_t at, std::size_t end
     }
     total += hn::GetLane(hn::SumOfLanes(d, hn::Add(hn::Add(sum0, sum1), hn::Add(sum2, sum3))));
   }
-  for (; at < end; ++at) total += static_cast<double>(values[at]) * values[at];
+  for (at += 3 * quarter; at < end; ++at) total += static_cast<double>(values[at]) * values[at];
   return {total, total};
 }
 

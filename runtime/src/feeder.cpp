@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <numeric>
 
 namespace limber {
 
@@ -26,11 +27,10 @@ void Feeder::fill(Entry& entry) const {
   const TraceScope scope(tracer_, "fetch");
   entry.indices.resize(entry.ticket.size);
   entry.seeds.resize(entry.ticket.size);
-  for (std::int64_t i = 0; i < entry.ticket.size; ++i) {
-    const std::int64_t position = entry.ticket.offset + i;
-    entry.indices[i] = order_ ? (*order_)(position) : position;
-    entry.seeds[i] = derive_seed(seed_, entry.indices[i]);
-  }
+  std::iota(entry.indices.begin(), entry.indices.end(), entry.ticket.offset);
+  if (order_) order_->apply(entry.indices);
+  std::ranges::transform(entry.indices, entry.seeds.begin(),
+                         [this](std::int64_t index) { return derive_seed(seed_, index); });
   entry.slot->fill({entry.indices, entry.seeds});
 }
 

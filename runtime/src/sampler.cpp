@@ -1,5 +1,6 @@
 #include "sampler.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <numeric>
 #include <utility>
@@ -8,6 +9,7 @@ namespace limber {
 namespace {
 
 constexpr std::int64_t kMaxTable = 4096;
+constexpr std::size_t kLanes = 64;
 
 // SplitMix64's finaliser.
 std::uint64_t mix(std::uint64_t x) {
@@ -45,22 +47,43 @@ Permutation::Permutation(std::int64_t size, std::uint64_t key) : size_(size) {
   high_bits_ = bits - low_bits_;
 }
 
-std::int64_t Permutation::operator()(std::int64_t position) const {
-  if (!table_.empty()) return table_[position];
-  // A Feistel network permutes the next power of two; walking its cycle returns to the range.
+void Permutation::apply(std::span<std::int64_t> positions) const {
+  if (!table_.empty()) {
+    for (std::int64_t& position : positions) position = table_[position];
+    return;
+  }
+  for (std::size_t at = 0; at < positions.size(); at += kLanes) {
+    walk(positions.subspan(at, std::min(kLanes, positions.size() - at)));
+  }
+}
+
+// A Feistel network permutes the next power of two; walking its cycle returns to the range. One
+// walk is a chain of dependent multiplications, so several go side by side.
+void Permutation::walk(std::span<std::int64_t> positions) const {
   const std::uint64_t low_mask = (std::uint64_t{1} << low_bits_) - 1;
   const std::uint64_t high_mask = (std::uint64_t{1} << high_bits_) - 1;
-  std::uint64_t value = position;
-  do {
-    std::uint64_t low = value & low_mask;
-    std::uint64_t high = value >> low_bits_;
-    for (std::size_t round = 0; round < round_keys_.size(); round += 2) {
-      high ^= mix(low + round_keys_[round]) & high_mask;
-      low ^= mix(high + round_keys_[round + 1]) & low_mask;
+  std::array<std::uint64_t, kLanes> low{}, high{};
+  std::array<std::int64_t*, kLanes> walking{};
+  std::size_t count = positions.size();
+  std::iota(walking.begin(), walking.begin() + std::ssize(positions), positions.data());
+  while (count > 0) {
+    for (std::size_t i = 0; i < count; ++i) {
+      low[i] = *walking[i] & low_mask;
+      high[i] = *walking[i] >> low_bits_;
     }
-    value = high << low_bits_ | low;
-  } while (value >= size_);
-  return static_cast<std::int64_t>(value);
+    for (std::size_t round = 0; round < round_keys_.size(); round += 2) {
+      for (std::size_t i = 0; i < count; ++i)
+        high[i] ^= mix(low[i] + round_keys_[round]) & high_mask;
+      for (std::size_t i = 0; i < count; ++i)
+        low[i] ^= mix(high[i] + round_keys_[round + 1]) & low_mask;
+    }
+    for (std::size_t i = 0, walked = std::exchange(count, 0); i < walked; ++i) {
+      const std::uint64_t value = high[i] << low_bits_ | low[i];
+      *walking[i] = static_cast<std::int64_t>(value);
+      walking[count] = walking[i];
+      count += value >= size_ ? 1 : 0;
+    }
+  }
 }
 
 }  // namespace limber

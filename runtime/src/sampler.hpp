@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -18,9 +19,12 @@ class Permutation {
  public:
   Permutation(std::int64_t size, std::uint64_t key);
 
-  std::int64_t operator()(std::int64_t position) const;
+  /// Replaces each position by the index that stands there.
+  void apply(std::span<std::int64_t> positions) const;
 
  private:
+  void walk(std::span<std::int64_t> positions) const;
+
   std::uint64_t size_;
   std::vector<std::uint16_t> table_;  // for small sizes, where a Feistel network is not uniform
   std::array<std::uint64_t, 6> round_keys_{};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <set>
 
 #include "feeder.hpp"
@@ -20,11 +21,22 @@ double surprise(const std::map<std::int64_t, int>& counts, std::int64_t cells, i
   return std::abs(statistic - freedom) / std::sqrt(2 * freedom);
 }
 
+std::int64_t index_at(const Permutation& order, std::int64_t position) {
+  order.apply({&position, 1});
+  return position;
+}
+
 TEST(Shuffle, IsAPermutationAtEverySize) {
   for (const std::int64_t size : {1, 2, 3, 100, 4096, 4097, 8192, 8193, 60000}) {
     const Permutation order(size, size);
+    std::vector<std::int64_t> indices(size);
+    std::iota(indices.begin(), indices.end(), 0);
+    order.apply(indices);
     std::vector<bool> seen(size);
-    for (std::int64_t position = 0; position < size; ++position) seen.at(order(position)) = true;
+    for (std::int64_t position = 0; position < size; ++position) {
+      ASSERT_EQ(indices[position], index_at(order, position)) << "it depends on the batch";
+      seen.at(indices[position]) = true;
+    }
     EXPECT_EQ(std::ranges::count(seen, true), size);
   }
 }
@@ -36,7 +48,8 @@ TEST(Shuffle, MakesEveryOrderOfASmallDatasetEquallyLikely) {
     for (int epoch = 0; epoch < kDraws; ++epoch) {
       const Permutation order(size, derive_seed(0, epoch));
       std::int64_t code = 0;
-      for (int position = 0; position < size; ++position) code = code * size + order(position);
+      for (int position = 0; position < size; ++position)
+        code = code * size + index_at(order, position);
       ++counts[code];
     }
     EXPECT_LT(surprise(counts, orders, kDraws), 4) << size;
@@ -50,8 +63,8 @@ TEST(Shuffle, PlacesNeighboursIndependentlyInALargeDataset) {
     std::map<std::int64_t, int> fine;
     for (int epoch = 0; epoch < kDraws; ++epoch) {
       const Permutation order(size, derive_seed(0, epoch));
-      ++coarse[order(0) * 16 / size * 16 + order(1) * 16 / size];
-      ++fine[order(64) % 16 * 16 + order(128) % 16];
+      ++coarse[index_at(order, 0) * 16 / size * 16 + index_at(order, 1) * 16 / size];
+      ++fine[index_at(order, 64) % 16 * 16 + index_at(order, 128) % 16];
     }
     EXPECT_LT(surprise(coarse, 256, kDraws), 4) << size;
     EXPECT_LT(surprise(fine, 256, kDraws), 4) << size;
@@ -63,7 +76,8 @@ TEST(Shuffle, NeverChanges) {
   const std::uint64_t key = derive_seed(derive_seed(7, "train"), 3);
   const Permutation small(1003, key);
   const Permutation large(60000, key);
-  EXPECT_THAT((std::array{small(0), small(1002), large(0), large(59999)}),
+  EXPECT_THAT((std::array{index_at(small, 0), index_at(small, 1002), index_at(large, 0),
+                          index_at(large, 59999)}),
               ElementsAre(272, 788, 11290, 39879));
 }
 
