@@ -10,11 +10,12 @@ target_link_libraries(fashion_mnist_parts PUBLIC limber::limber
                       PRIVATE CLI11::CLI11 Eigen3::Eigen ZLIB::ZLIB)
 limber_set_warnings(fashion_mnist_parts)
 
-# Eigen picks its instructions when it is compiled. Only this file uses them.
+# Eigen picks its instructions when it is compiled. Only this file uses them. Tuned for
+# Zen 3, g++ 12 makes its matrix product a third slower.
 option(LIMBER_EXAMPLES_NATIVE "Compile the examples' maths for this processor" ON)
 if(LIMBER_EXAMPLES_NATIVE)
   set_source_files_properties(fashion_mnist/mlp.cpp PROPERTIES COMPILE_OPTIONS
-                              "-march=native;-Wno-maybe-uninitialized;-Wno-uninitialized")
+                              "-march=native;-mtune=generic;-Wno-maybe-uninitialized;-Wno-uninitialized")
 endif()
 if(LIMBER_SANITIZE) # unoptimised Eigen is too slow to reach the accuracy that the tests ask for
   set_property(SOURCE fashion_mnist/mlp.cpp fashion_mnist/images.cpp APPEND
