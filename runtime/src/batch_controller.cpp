@@ -34,27 +34,25 @@ bool has_news(const ProfileTable& profile, const ProfileTable& fitted_on) {
 
 }  // namespace
 
-BatchController::BatchController(Allocation allocation, BatchLimits limits,
-                                 const ProfileTable& profile, const LoaderRecord& loader,
-                                 Logger log, std::launch launch)
+BatchController::BatchController(Allocation allocation, BatchLimits limits, JobRecord& record,
+                                 const LoaderRecord& loader, Logger log, std::launch launch)
     : allocation_(allocation),
       limits_(limits),
-      profile_(profile),
       loader_(loader),
       log_(std::move(log)),
       launch_(launch),
-      timings_(profile, allocation.num_nodes, allocation.num_replicas) {}
+      timings_(record.profile, record.steadied_rows, allocation) {}
 
 std::optional<Decision> BatchController::decide_now(Split current) {
-  if (profile_.empty() || loader_.noise.observations < kEnoughNoiseObservations)
-    return std::nullopt;
+  if (loader_.noise.observations < kEnoughNoiseObservations) return std::nullopt;
+  const Situation saved = situation(current);
   // A size that the last launch chose is measured first, or short launches would keep doubling it.
-  const bool ran_here = std::ranges::any_of(profile_, [this](const auto& row) {
+  const bool ran_here = std::ranges::any_of(saved.profile, [this](const auto& row) {
     return row.first.num_nodes == allocation_.num_nodes &&
            row.first.num_replicas == allocation_.num_replicas;
   });
-  if (ran_here && !profile_.contains(key_of(current))) return std::nullopt;
-  return think(situation(current));
+  if (ran_here && !saved.profile.contains(key_of(current))) return std::nullopt;
+  return think(saved);
 }
 
 void BatchController::observe(Split current, Clock::time_point now) {
@@ -84,8 +82,8 @@ std::optional<Decision> BatchController::take_decision() {
   return decision;
 }
 
-Situation BatchController::situation(Split current) const {
-  return {.profile = timings_.steadied(),
+Situation BatchController::situation(Split current) {
+  return {.profile = timings_.steady(),
           .allocation = allocation_,
           .limits = limits_,
           .noise = {loader_.grad_sqr(), loader_.grad_var()},

@@ -16,7 +16,7 @@ namespace limber {
 class BatchController {
  public:
   /// `launch` is std::launch::deferred to think on the caller's thread instead.
-  BatchController(Allocation allocation, BatchLimits limits, const ProfileTable& profile,
+  BatchController(Allocation allocation, BatchLimits limits, JobRecord& record,
                   const LoaderRecord& loader, Logger log, std::launch launch = std::launch::async);
 
   /// Decides at once from the saved profile, after a restart.
@@ -29,14 +29,13 @@ class BatchController {
   std::optional<Decision> take_decision();
 
  private:
-  [[nodiscard]] Situation situation(Split current) const;
+  Situation situation(Split current);
   [[nodiscard]] ProfileKey key_of(Split split) const;
   [[nodiscard]] bool has_evidence() const;
   std::optional<Decision> think(const Situation& situation);
 
   Allocation allocation_;
   BatchLimits limits_;
-  const ProfileTable& profile_;
   const LoaderRecord& loader_;
   Logger log_;
   std::launch launch_;

@@ -53,7 +53,7 @@ Split BatchPlanner::choose_first(std::optional<std::int64_t> cap) {
   const std::int64_t size = std::clamp(state_.batch_size, least, largest);
   const BatchLimits limits{state_.reference_batch_size, least, largest, cap};
   controller_ = std::make_unique<BatchController>(Allocation{core_.plane.num_nodes(), replicas},
-                                                  limits, core_.record.profile, state_, core_.log);
+                                                  limits, core_.record, state_, core_.log);
   current_ = split_under(size, replicas, cap);
   const std::optional<Decision> decision = controller_->decide_now(current_);
   if (decision) log_decision(*decision);

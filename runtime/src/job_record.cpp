@@ -43,6 +43,7 @@ double NoiseRecord::grad_var(std::int64_t batch_size) const {
 std::string encode_job_record(const JobRecord& record) {
   nlohmann::json json = record;
   json["profile"] = profile_to_json(record.profile);
+  json["steadied_rows"] = profile_to_json(record.steadied_rows);
   return json.dump(1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
@@ -51,6 +52,7 @@ JobRecord decode_job_record(std::string_view json) {
     const auto parsed = nlohmann::json::parse(json);
     auto record = parsed.get<JobRecord>();
     record.profile = profile_from_json(parsed.at("profile"));
+    record.steadied_rows = profile_from_json(parsed.value("steadied_rows", nlohmann::json()));
     return record;
   } catch (const nlohmann::json::exception& error) {
     throw Error(fmt::format("state \"{}\" is malformed: {}", kJobRecordState, error.what()));

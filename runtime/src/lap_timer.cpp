@@ -10,6 +10,7 @@ constexpr double kShortestLapSeconds = 0.01;
 // A few slow steps make a lap too.
 constexpr std::size_t kSlowLegs = 4;
 constexpr double kSlowLapSeconds = 10;
+constexpr double kStallFactor = 3;
 
 ProfileRow growth(const ProfileRow& before, const ProfileRow& after) {
   return {after.accum_count - before.accum_count,
@@ -33,6 +34,12 @@ double mean_work(const ProfileRow& row) {
 
 }  // namespace
 
+void LapTimer::begin(const ProfileRow& row) {
+  seen_ = row;
+  legs_done_ = 0;
+  seconds_ = 0;
+}
+
 std::optional<Lap> LapTimer::read(const ProfileRow& row) {
   const ProfileRow leg = growth(seen_, row);
   const double seconds = leg.optim_step_time + leg.accum_step_time;
@@ -45,19 +52,28 @@ std::optional<Lap> LapTimer::read(const ProfileRow& row) {
   return finish_lap();
 }
 
-// The slowest quarter is left out, since a save or a fit stalls a few steps around each change of
-// size. Waits for data all count: prefetchers deliver in bursts.
+// Waits for data all count, since prefetchers deliver in bursts.
 Lap LapTimer::finish_lap() {
   const std::span legs = std::span(legs_).first(legs_done_);
   std::ranges::sort(legs, {}, mean_work);
-  Lap lap;
-  for (const ProfileRow& leg : legs.first(legs.size() - legs.size() / 4)) lap.unstalled += leg;
+  ProfileRow fastest;
+  for (const ProfileRow& leg : legs.first(legs.size() - legs.size() / 4)) fastest += leg;
   ProfileRow whole;
   for (const ProfileRow& leg : legs) whole += leg;
-  lap.pace = mean_work(lap.unstalled) + mean_wait(whole);
-  legs_done_ = 0;
-  seconds_ = 0;
-  return lap;
+  begin(seen_);
+
+  const double pace = mean_work(fastest) + mean_wait(whole);
+  const double excess = mean_work(whole) - mean_work(fastest);
+  return is_stall(excess) ? Lap{pace, pace, fastest} : Lap{pace, pace + excess, whole};
+}
+
+// A save or a fit slows a few steps now and then. What slows some in every lap is the job's work.
+bool LapTimer::is_stall(double excess) {
+  excesses_[laps_++ % excesses_.size()] = excess;
+  auto copy = excesses_;
+  const std::span latest = std::span(copy).first(std::min(laps_, copy.size()));
+  std::ranges::sort(latest);
+  return excess > kStallFactor * latest[(latest.size() - 1) / 2];
 }
 
 ProfileRow slowed(ProfileRow row, double factor) {

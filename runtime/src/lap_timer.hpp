@@ -10,15 +10,16 @@ namespace limber {
 
 /// A short run of steps at one size: just enough of them to time it.
 struct Lap {
-  double pace = 0;       ///< Seconds for an optimizer step, without stalls.
-  ProfileRow unstalled;  ///< The steps that count.
+  double pace = 0;     ///< Seconds for an optimizer step, without the slowest quarter.
+  double mean = 0;     ///< With those too, unless they were a stall.
+  ProfileRow counted;  ///< The steps behind `mean`.
 };
 
-/// Cuts the growth of one profile row into laps. It allocates nothing.
+/// Cuts the growth of profile rows into laps. It allocates nothing.
 class LapTimer {
  public:
-  /// What `row` holds already belongs to no lap.
-  explicit LapTimer(const ProfileRow& row = {}) : seen_(row) {}
+  /// Turns to another row. What it holds already belongs to no lap.
+  void begin(const ProfileRow& row);
 
   /// The lap that the row's latest steps complete, if any.
   std::optional<Lap> read(const ProfileRow& row);
@@ -27,11 +28,14 @@ class LapTimer {
   static constexpr std::size_t kLegs = 16;
 
   Lap finish_lap();
+  bool is_stall(double excess);
 
   ProfileRow seen_;
   std::array<ProfileRow, kLegs> legs_;  // one step each, or several very fast ones
   std::size_t legs_done_ = 0;
   double seconds_ = 0;
+  std::array<double, 5> excesses_{};  // of the latest laps' means over their paces
+  std::size_t laps_ = 0;
 };
 
 /// `row` as if every step had taken `factor` times as long.

@@ -7,15 +7,16 @@
 #include <vector>
 
 #include "lap_timer.hpp"
+#include "limber/fit/model.hpp"
 
 namespace limber {
 
-/// Compares the local batches of one launch on a machine whose speed drifts. The profile's rows
+/// Compares the local batches of one allocation on a machine whose speed drifts. The profile's rows
 /// were timed at different moments, so only the laps on either side of a change are compared.
 class PairedTimings {
  public:
-  /// What `profile` holds now is from earlier launches. It must outlive this object.
-  PairedTimings(const ProfileTable& profile, int num_nodes, int num_replicas);
+  /// The tables are those of JobRecord, and must outlive this object.
+  PairedTimings(const ProfileTable& profile, ProfileTable& steadied_rows, Allocation allocation);
 
   /// After each optimizer step. Cheap.
   void observe(std::int64_t local_bsz);
@@ -23,52 +24,61 @@ class PairedTimings {
   /// Whether the size in use has run a lap since it was taken up.
   [[nodiscard]] bool has_lap() const { return laps_here_ > 0; }
 
-  /// The profile, with this allocation's rows as if they had all been timed at one speed.
-  [[nodiscard]] ProfileTable steadied() const;
+  /// Updates the steadied rows, and returns the profile as if it had all been timed at one speed.
+  ProfileTable steady();
 
   /// The local batches that are due to be timed again, and how much too slow each may look: 0.1
   /// is 10%.
   [[nodiscard]] std::map<std::int64_t, double> doubts() const;
 
  private:
-  // Paces are logarithms throughout.
+  // A level is the logarithm of a step's time.
   struct Size {
-    double anchor = 0;  // as saved, or as first compared
-    double steady_pace = 0;
+    double level = 0;    // at the one speed that all sizes share
+    double anchor = 0;   // the level as saved, or as first compared
     bool saved = false;  // by an earlier launch
-    int visits = 0;      // in this launch
+    int visits = 0;      // from here on, in this launch
     std::int64_t laps = 0;
-    double mean_pace = 0;
-    ProfileRow unstalled;
+    double lap_level = 0;  // the mean, at whatever speed the machine had
+    double pace_sum = 0;
+    double mean_sum = 0;
+    ProfileRow counted;
 
-    [[nodiscard]] bool is_cold() const;
+    [[nodiscard]] bool is_new_within(std::int64_t most_laps) const;
+    /// What its slowest steps add to the level of its pace.
+    [[nodiscard]] double surcharge() const;
   };
   struct Pair {
-    std::vector<double> differences;  // the larger size's pace less the smaller's, oldest first
+    std::vector<double> differences;  // the larger size's log pace less the smaller's, oldest first
     bool cold = false;
   };
-  struct LastLap {
-    std::int64_t local_bsz;
-    double pace;
-    bool cold;
+  struct PastLap {
+    std::int64_t local_bsz = 0;
+    double log_pace = 0;
+    bool cold = false;
+    double slowness = 0;  // its level less its size's
   };
 
   void add(const Lap& lap);
+  void count(const Lap& lap, Size& size);
   void start_afresh();
-  void compare(const LastLap& before, const LastLap& after);
+  void compare(const PastLap& before, const PastLap& after, bool replace);
   void reconcile();
-  [[nodiscard]] double drift() const;
-  [[nodiscard]] double slowness() const;
+  [[nodiscard]] bool is_here(const ProfileKey& key) const;
+  [[nodiscard]] ProfileTable corrected_profile() const;
 
   const ProfileTable& profile_;
+  ProfileTable& steadied_rows_;
   ProfileKey key_;  // in use
   LapTimer timer_;
-  std::optional<LastLap> last_lap_;
+  std::optional<PastLap> last_lap_;
+  std::optional<PastLap> lap_before_change_;
   std::int64_t laps_here_ = 0;
   std::int64_t laps_ = 0;
   std::int64_t strange_laps_ = 0;  // in a row
-  bool started_afresh_ = false;
-  double squared_drift_ = 0;  // summed over laps, each from its size's mean
+  std::int64_t most_strange_laps_;
+  double squared_drift_ = 0;  // of laps, each from its size's mean
+  std::int64_t drift_laps_ = 0;
   std::map<std::int64_t, Size> sizes_;
   std::map<std::pair<std::int64_t, std::int64_t>, Pair> pairs_;
 };

@@ -21,6 +21,10 @@ struct World {
   double noise_scale = 3000;  // in samples
   double grad_sqr = 1;        // as estimated
   double jitter = 0.03;
+  double chore_seconds = 0;  // for each step, but done all at once in every `chore_period`-th
+  int chore_period = 1;
+  int noise_period = 1;  // the steps for one estimate of the noise
+  bool timed = true;
   double slowness = 1;       // of the whole machine
   double cold_slowness = 1;  // of the first 30 steps at a larger size than ever before
   int replicas = 2;
@@ -43,14 +47,15 @@ class Simulation {
   }
 
   void restart() {
-    controller_.emplace(Allocation{1, world.replicas}, world.limits, profile_, loader_, Logger(),
+    record_ = decode_job_record(encode_job_record(record_));
+    controller_.emplace(Allocation{1, world.replicas}, world.limits, record_, loader_, Logger(),
                         std::launch::deferred);
     split = split_under(split.batch_size, world.replicas, world.limits.max_local_batch_size);
     apply(controller_->decide_now(split));
   }
 
   void run(int steps) {
-    StepProfiler profiler(profile_, 1, world.replicas);
+    StepProfiler profiler(record_.profile, 1, world.replicas);
     for (int i = 0; i < steps; ++i, ++step_) {
       for (std::int64_t micro = 1; micro <= split.micro_batches; ++micro) {
         const bool last = micro == split.micro_batches;
@@ -59,10 +64,11 @@ class Simulation {
         profiler.start(split.local_bsz(world.replicas), now_);
         profiler.add_sync_time(jitter * sync_time());
         now_ += std::chrono::duration_cast<Clock::duration>(
-            Seconds(jitter * (compute_time(split) + (last ? sync_time() : 0))));
-        profiler.commit(last ? StepKind::kOptimizer : StepKind::kAccumulation, now_);
+            Seconds(jitter * (compute_time(split) + (last ? sync_time() + chore_time() : 0))));
+        if (world.timed)
+          profiler.commit(last ? StepKind::kOptimizer : StepKind::kAccumulation, now_);
       }
-      loader_.noise = {world.grad_sqr, world.noise_scale, 1, step_ + 1};
+      loader_.noise = {world.grad_sqr, world.noise_scale, 1, (step_ + 1) / world.noise_period};
       controller_->observe(split, now_);
       apply(controller_->take_decision());
     }
@@ -87,6 +93,9 @@ class Simulation {
   [[nodiscard]] double sync_time() const {
     return world.replicas > 1 ? world.sync_seconds + world.wait_share * compute_time(split) : 0;
   }
+  [[nodiscard]] double chore_time() const {
+    return step_ % world.chore_period == 0 ? world.chore_period * world.chore_seconds : 0;
+  }
   [[nodiscard]] double compute_time(Split plan) const {
     return world.fixed_seconds +
            world.sample_seconds * static_cast<double>(plan.local_bsz(world.replicas));
@@ -94,7 +103,8 @@ class Simulation {
   [[nodiscard]] double goodput(Split plan) const {
     const auto size = static_cast<double>(plan.batch_size);
     return size / (size + world.noise_scale) /
-           (static_cast<double>(plan.micro_batches) * compute_time(plan) + sync_time());
+           (static_cast<double>(plan.micro_batches) * compute_time(plan) + sync_time() +
+            world.chore_seconds);
   }
   void apply(const std::optional<Decision>& decision) {
     if (!decision) return;
@@ -109,7 +119,7 @@ class Simulation {
   std::int64_t step_ = 0;
   std::int64_t cold_until_ = 0;
   std::int64_t largest_ = 0;
-  ProfileTable profile_;
+  JobRecord record_;
   LoaderRecord loader_;
   std::optional<BatchController> controller_;
 };
@@ -141,6 +151,17 @@ TEST(Controller, HoldsStillOnAFlatOptimumDespiteTimingNoise) {
   }
 }
 
+TEST(Controller, ExploresAtMostTwiceWhenItStartsOnAFlatOptimum) {
+  for (std::uint32_t seed = 0; seed < 10; ++seed) {
+    World world{.fixed_seconds = 0.001, .sync_seconds = 0.001, .noise_scale = 2500};
+    world.limits.min_batch_size = 256;
+    Simulation job(world, seed);
+    job.run(2000);
+    EXPECT_LE(job.changes.size(), 4);
+    EXPECT_LT(job.changes.back().step, 200);
+  }
+}
+
 // Like the Fashion-MNIST example: best near 100, and a batch of 32 achieves 83% of that.
 constexpr World kSmallModel{
     .fixed_seconds = 1.2e-4, .sample_seconds = 1.6e-5, .sync_seconds = 5e-5, .noise_scale = 500};
@@ -168,6 +189,57 @@ TEST(Controller, GivesASecondChanceToASizeWhoseFirstStepsWereSlow) {
   EXPECT_GT(job.quality(), 0.95) << job.split.batch_size;
 }
 
+TEST(Controller, CorrectsTheSlowFirstStepsOfASizeThatItKeeps) {
+  Simulation job({.cold_slowness = 1.5, .replicas = 1});
+  job.world.noise_period = 9;
+  job.run(3000);
+  EXPECT_GT(job.quality(), 0.95) << job.split.batch_size;
+}
+
+TEST(Controller, CountsWorkThatIsDoneInOnlySomeSteps) {
+  for (const int period : {2, 5, 10, 16}) {
+    Simulation job({.chore_seconds = 0.1, .chore_period = period});
+    job.run(2000);
+    EXPECT_GT(job.quality(), 0.94) << period << ": " << job.split.batch_size;
+  }
+}
+
+TEST(Controller, LearnsToIgnoreRecurringSlowSpells) {
+  Simulation job({});
+  for (int spell = 0; spell < 20; ++spell) {
+    if (spell == 10) job.changes.clear();
+    job.world.slowness = spell % 2 == 0 ? 1 : 2.5;
+    job.run(300);
+  }
+  EXPECT_LE(job.changes.size(), 4);
+  EXPECT_GT(job.quality(), 0.94);
+}
+
+TEST(Controller, TimesASizeAgainOnlyWithinTheCapAndAFactorOfTwo) {
+  const ThroughputModel model({.alpha_c = 0.001, .beta_c = 1e-4, .alpha_r = 0.001});
+  const auto tried = [&](std::int64_t doubted, std::optional<std::int64_t> cap) {
+    Situation situation{{}, {1, 2}, {32, 32, 65536, cap}, {1, 50}, {256, 1}, {{doubted, 1.0}}};
+    for (const std::int64_t local : {32, 64, 128, 256, 512})
+      situation.profile[{1, 2, local}].optim_count = 100;
+    return decide(situation, model).value_or(Decision()).split.batch_size;
+  };
+  EXPECT_EQ(tried(64, {}), 128);
+  EXPECT_EQ(tried(256, {}), 512);
+  EXPECT_EQ(tried(32, {}), 0);
+  EXPECT_EQ(tried(512, {}), 0);
+  EXPECT_EQ(tried(256, 128), 0);
+}
+
+TEST(Controller, GoesByTheOtherRowsWhenNoStepIsTimed) {
+  Simulation job({});
+  job.run(500);
+  job.world.timed = false;
+  job.restart();
+  job.world.noise_scale = 30;
+  job.run(500);
+  EXPECT_GT(job.quality(), 0.94);
+}
+
 TEST(Controller, FindsTheNewOptimumWhenTheNetworkSlowsDown) {
   for (const bool restart : {false, true}) {
     Simulation job(kSmallModel);
@@ -177,6 +249,11 @@ TEST(Controller, FindsTheNewOptimumWhenTheNetworkSlowsDown) {
     if (restart) job.restart();
     job.run(2000);
     EXPECT_GT(job.quality(), 0.94) << job.split.batch_size << (restart ? " after a restart" : "");
+    for (int launch = 0; launch < 5; ++launch) {
+      job.restart();
+      EXPECT_GT(job.quality(), 0.94) << "a restart brought the old timings back";
+      job.run(30);
+    }
   }
 }
 

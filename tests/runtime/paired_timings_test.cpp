@@ -43,6 +43,20 @@ TEST(LapTimer, LeavesOutStallsButNotBurstsOfWaitingForData) {
   EXPECT_NEAR(first_lap(starved).first.pace, 0.11, 1e-9);
 }
 
+TEST(LapTimer, CountsSlowStepsOnlyIfTheyRecur) {
+  LapTimer timer;
+  ProfileRow row;
+  const auto lap_with = [&](double slow_step) {
+    for (int step = 0; step < 15; ++step) timer.read(row += one_step(0.01));
+    return timer.read(row += one_step(slow_step)).value_or(Lap()).mean;
+  };
+  EXPECT_NEAR(lap_with(0.026), 0.011, 1e-9);
+  EXPECT_NEAR(lap_with(0.026), 0.011, 1e-9);
+  EXPECT_NEAR(lap_with(0.17), 0.01, 1e-9);
+  lap_with(0.17);
+  EXPECT_NEAR(lap_with(0.17), 0.02, 1e-9);
+}
+
 class Pairing : public testing::Test {
  protected:
   void run(std::int64_t local_bsz, double seconds, int laps) {
@@ -53,24 +67,25 @@ class Pairing : public testing::Test {
     }
   }
 
-  [[nodiscard]] double ratio(std::int64_t larger, std::int64_t smaller) const {
-    const auto mean = [table = timings->steadied()](std::int64_t local_bsz) {
+  [[nodiscard]] double ratio(std::int64_t larger, std::int64_t smaller) {
+    const auto mean = [table = timings->steady()](std::int64_t local_bsz) {
       const ProfileRow& row = table.at({1, 2, local_bsz});
       return row.optim_step_time / static_cast<double>(row.optim_count);
     };
     return mean(larger) / mean(smaller);
   }
 
-  void restart() { timings.emplace(profile, 1, 2); }
+  void restart() { timings.emplace(profile, steadied_rows, Allocation{1, 2}); }
 
   ProfileTable profile;
-  std::optional<PairedTimings> timings{std::in_place, profile, 1, 2};
+  ProfileTable steadied_rows;
+  std::optional<PairedTimings> timings{std::in_place, profile, steadied_rows, Allocation{1, 2}};
 };
 
 TEST_F(Pairing, CancelsChangesOfSpeedBetweenTheChangesOfSize) {
   run(16, 0.010, 20);
   run(16, 0.012, 1);
-  run(32, 0.018, 1);
+  run(32, 0.018, 4);
   run(32, 0.025, 20);
   run(64, 0.045, 1);
   EXPECT_NEAR(ratio(32, 16), 1.5, 1e-9);
@@ -99,12 +114,12 @@ TEST_F(Pairing, DoubtsOtherSizesOnlyOnAnUnsteadyMachineAndEverMoreRarely) {
   run(32, 0.015, 40);
   EXPECT_THAT(timings->doubts(), IsEmpty());
   run(32, 0.020, 20);
-  EXPECT_THAT(timings->doubts(), ElementsAre(Key(16)));
+  const double first_doubt = timings->doubts().at(16);
   run(16, 0.013, 1);
   run(32, 0.020, 45);
   EXPECT_THAT(timings->doubts(), IsEmpty());
   run(32, 0.020, 10);
-  EXPECT_THAT(timings->doubts(), ElementsAre(Key(16)));
+  EXPECT_LT(timings->doubts().at(16), first_doubt);
 }
 
 TEST_F(Pairing, KeepsSavedRowsInProportionAndDoubtsThemAtAnotherSpeed) {
@@ -120,7 +135,7 @@ TEST_F(Pairing, KeepsSavedRowsInProportionAndDoubtsThemAtAnotherSpeed) {
   EXPECT_THAT(timings->doubts(), ElementsAre(Key(32)));
   run(24, 0.0072, 1);
   EXPECT_NEAR(ratio(32, 24), 1.25, 1e-9);
-  EXPECT_EQ(timings->steadied().at({2, 4, 16}), elsewhere);
+  EXPECT_EQ(timings->steady().at({2, 4, 16}), elsewhere);
 }
 
 TEST_F(Pairing, ForgetsThisAllocationsOtherRowsAfterALastingAndLargeChangeOfSpeed) {
@@ -130,10 +145,9 @@ TEST_F(Pairing, ForgetsThisAllocationsOtherRowsAfterALastingAndLargeChangeOfSpee
   run(32, 0.050, 6);
   run(32, 0.015, 1);
   run(32, 0.050, 6);
-  EXPECT_EQ(timings->steadied().size(), 3);
+  EXPECT_EQ(timings->steady().size(), 3);
   run(32, 0.050, 6);
-  EXPECT_THAT(timings->steadied(),
-              ElementsAre(Key(ProfileKey{1, 2, 32}), Key(ProfileKey{2, 4, 16})));
+  EXPECT_THAT(timings->steady(), ElementsAre(Key(ProfileKey{1, 2, 32}), Key(ProfileKey{2, 4, 16})));
 }
 
 }  // namespace

@@ -61,6 +61,8 @@ struct JobRecord {
   std::set<std::string> done_once;
   std::map<std::string, LoaderRecord> loaders;
   ProfileTable profile;
+  /// The batch controller's corrections to the profile for drift. An empty row is one to ignore.
+  ProfileTable steadied_rows;
 };
 
 /// The name of the checkpoint state that holds the JobRecord, as JSON.
