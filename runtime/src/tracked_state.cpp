@@ -2,33 +2,43 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <istream>
 #include <ostream>
 
+#include "bulk_copy.hpp"
 #include "limber/base/error.hpp"
 
 namespace limber {
 namespace {
 
 // Unlike std::stringstream, these two copy nothing beyond what passes through them.
-class AppendingBuffer : public std::streambuf {
+class OverwritingBuffer : public std::streambuf {
  public:
-  explicit AppendingBuffer(std::string& bytes) : bytes_(bytes) {}
+  explicit OverwritingBuffer(std::string& bytes) : bytes_(bytes) {}
+
+  [[nodiscard]] std::size_t written() const { return written_; }
 
  private:
   std::streamsize xsputn(const char* data, std::streamsize count) override {
-    bytes_.append(data, count);
+    if (count <= 0) return 0;
+    const std::size_t in_place = std::min<std::size_t>(count, bytes_.size() - written_);
+    bulk_copy(bytes_.data() + written_, data, in_place);
+    bytes_.append(data + in_place, count - in_place);
+    written_ += count;
     return count;
   }
   int_type overflow(int_type byte) override {
-    if (byte != traits_type::eof()) bytes_.push_back(traits_type::to_char_type(byte));
+    const char letter = traits_type::to_char_type(byte);
+    if (byte != traits_type::eof()) xsputn(&letter, 1);
     return traits_type::not_eof(byte);
   }
   pos_type seekoff(off_type offset, std::ios::seekdir from, std::ios::openmode /*mode*/) override {
-    return offset == 0 && from == std::ios::cur ? std::ssize(bytes_) : -1;
+    return offset == 0 && from == std::ios::cur ? static_cast<off_type>(written_) : -1;
   }
 
   std::string& bytes_;
+  std::size_t written_ = 0;
 };
 
 class ViewingBuffer : public std::streambuf {
@@ -63,12 +73,12 @@ class ViewingBuffer : public std::streambuf {
 }  // namespace
 
 void TrackedState::write(std::string& bytes) const {
-  bytes.clear();
-  AppendingBuffer buffer(bytes);
+  OverwritingBuffer buffer(bytes);
   std::ostream out(&buffer);
   try {
     out.exceptions(std::ios::badbit | std::ios::failbit);
     save(out);
+    bytes.resize(buffer.written());
   } catch (const std::exception& error) {
     throw Error(fmt::format("cannot save state \"{}\": {}", name, error.what()));
   }
