@@ -76,8 +76,9 @@ def print_trainings(sides: dict[str, list[Figures]]) -> None:
     columns = ["train_seconds", "accuracy", "steps", "samples", "batch_size"]
 
     def row(runs: list[Figures]) -> list[float]:
+        middle = medians(runs)
         seconds = [run["train_seconds"] for run in runs]
-        return [*(medians(runs)[c] for c in columns), len(runs), min(seconds), max(seconds)]
+        return [*(middle[c] for c in columns), len(runs), min(seconds), max(seconds)]
 
     heading = ["", *columns, "runs", "fastest", "slowest"]
     print_table(heading, *([name, *row(runs)] for name, runs in sides.items()))

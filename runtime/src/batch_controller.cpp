@@ -26,8 +26,7 @@ bool has_news(const ProfileTable& profile, const ProfileTable& fitted_on) {
     if (before == fitted_on.end()) return true;
     const ProfileRow& old = before->second;
     const ProfileRow& row = entry.second;
-    const double change = row.optim_step_time * static_cast<double>(old.optim_count) /
-                          (old.optim_step_time * static_cast<double>(row.optim_count));
+    const double change = mean_step(row) / mean_step(old);
     return row.optim_count > 2 * old.optim_count || std::abs(change - 1) > 0.01;
   });
 }

@@ -29,7 +29,7 @@ double mean_wait(const ProfileRow& row) {
 }
 
 double mean_work(const ProfileRow& row) {
-  return std::max(0.0, row.optim_step_time / static_cast<double>(row.optim_count) - mean_wait(row));
+  return std::max(0.0, mean_step(row) - mean_wait(row));
 }
 
 }  // namespace
@@ -74,6 +74,10 @@ bool LapTimer::is_stall(double excess) {
   const std::span latest = std::span(copy).first(std::min(laps_, copy.size()));
   std::ranges::sort(latest);
   return excess > kStallFactor * latest[(latest.size() - 1) / 2];
+}
+
+double mean_step(const ProfileRow& row) {
+  return row.optim_step_time / static_cast<double>(row.optim_count);
 }
 
 ProfileRow slowed(ProfileRow row, double factor) {

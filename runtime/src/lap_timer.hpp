@@ -38,6 +38,9 @@ class LapTimer {
   std::size_t laps_ = 0;
 };
 
+/// Seconds for one of the row's optimizer steps.
+double mean_step(const ProfileRow& row);
+
 /// `row` as if every step had taken `factor` times as long.
 ProfileRow slowed(ProfileRow row, double factor);
 

@@ -31,10 +31,6 @@ constexpr double kStrangeSlowness = std::numbers::ln2;
 constexpr std::int64_t kFirstStrangeLaps = 8;
 constexpr std::int64_t kStrangeBackOff = 4;  // so that recurring slow spells come to count as drift
 
-double mean_step(const ProfileRow& row) {
-  return row.optim_step_time / static_cast<double>(row.optim_count);
-}
-
 double median(std::vector<double> values) {
   std::ranges::sort(values);
   return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
