@@ -6,6 +6,8 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -76,6 +78,20 @@ class TorchModel {
   class Impl;
   std::shared_ptr<Impl> impl_;
 };
+
+/// Gives the module's name for a tensor of a file, or nothing to skip that tensor.
+using TensorRenamer = std::function<std::optional<std::string>(const std::string& name_in_file)>;
+
+/// Sets every parameter and buffer from a safetensors file, on any device. A tied tensor may be
+/// under any of its names, and floating types are converted to the module's. A bad file, or a
+/// missing, extra or misshapen tensor, is a UsageError that leaves the module unchanged.
+/// Call it before making the TorchModel, whose checkpoint must have the last word.
+void load_safetensors(torch::nn::Module& module, const std::filesystem::path& path,
+                      const TensorRenamer& rename = {});
+
+/// Writes every parameter and buffer, a tied one under its first name only. It replaces the file
+/// atomically, and is not collective: one rank is enough.
+void save_safetensors(const torch::nn::Module& module, const std::filesystem::path& path);
 
 namespace detail {
 void seed_torch_on_host(std::uint64_t seed);

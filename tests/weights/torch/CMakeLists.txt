@@ -1,0 +1,1 @@
+limber_add_tests(weights_torch LINK limber::torch NEEDS limber)
