@@ -38,4 +38,13 @@ endif()
 if(TARGET limber::torch)
   limber_add_program(fashion_conv SOURCES fashion_conv/main.cpp
                      LINK limber::torch fashion_mnist_parts)
+
+  # The benchmark times the same step.
+  find_package(nlohmann_json REQUIRED)
+  add_library(gpt2_parts STATIC gpt2/config.cpp gpt2/model.cpp gpt2/token_file.cpp gpt2/training.cpp)
+  target_include_directories(gpt2_parts PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+  target_link_libraries(gpt2_parts PUBLIC limber::torch PRIVATE nlohmann_json::nlohmann_json)
+  limber_set_warnings(gpt2_parts)
+  limber_add_program(gpt2 SOURCES gpt2/main.cpp gpt2/arguments.cpp gpt2/model_folder.cpp
+                     LINK gpt2_parts CLI11::CLI11)
 endif()
