@@ -128,6 +128,7 @@ FolderContents read_folder(FileSystem& files, const std::filesystem::path& folde
   const OpenFolder open = open_folder(files, folder);
   FolderContents contents{.snapshot = {.step = open.manifest.step, .epoch = open.manifest.epoch}};
   for (const Manifest::State& state : open.manifest.states) {
+    contents.names.push_back(state.name);
     std::string* const kept = wanted(state.name) ? &contents.snapshot.states[state.name] : nullptr;
     for (const Manifest::Shard& shard : state.shards) {
       if (read_shard(*open.files.at(shard.file), shard.size, kept) != shard.checksum) {

@@ -12,8 +12,9 @@ namespace limber::checkpoint {
 void write_folder(FileSystem& files, const std::filesystem::path& folder, const Snapshot& snapshot);
 
 struct FolderContents {
-  Snapshot snapshot;        ///< With the wanted states only.
-  std::uint64_t bytes = 0;  ///< Of all states.
+  Snapshot snapshot;               ///< With the wanted states only.
+  std::uint64_t bytes = 0;         ///< Of all states.
+  std::vector<std::string> names;  ///< Of all states.
 };
 
 /// Verifies every byte. States that are not wanted pass through a small buffer.

@@ -20,6 +20,7 @@ std::optional<Snapshot> examine(FileSystem& files, CheckpointReport& report,
       throw Error(fmt::format("its manifest is that of step {}", contents.snapshot.step));
     }
     report.bytes = contents.bytes;
+    report.states = std::move(contents.names);
     return std::move(contents.snapshot);
   } catch (const NewerFormat& error) {
     report.health = CheckpointHealth::kNewerFormat;

@@ -7,6 +7,7 @@ namespace limber::cli {
 Command run_command();
 Command resize_command();
 Command inspect_command();
+Command export_command();
 Command fit_command();
 Command predict_command();
 Command plan_command();

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "limber/checkpoint/internal/safetensors.hpp"
+#include "support/process.hpp"
 
 namespace limber::test {
 
@@ -19,6 +20,17 @@ inline std::vector<std::string> contents_of(const std::filesystem::path& path,
                                    fmt::join(tensor.shape, ", "), values));
   }
   return contents;
+}
+
+inline Outcome run_export(const std::string& directory, const std::string& state,
+                          const std::string& output) {
+  return run_command(
+      {program("limber"), "export", directory, "--state", state, "--output", output});
+}
+
+template <class Element>
+std::string raw(const std::vector<Element>& values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(Element)};
 }
 
 }  // namespace limber::test

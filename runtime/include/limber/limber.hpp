@@ -3,6 +3,7 @@
 // Everything that a trainer needs.
 
 #include "limber/base/error.hpp"
+#include "limber/checkpoint/tensor_views.hpp"
 #include "limber/runtime/data_loader.hpp"
 #include "limber/runtime/eval_loader.hpp"
 #include "limber/runtime/gpu.hpp"

@@ -8,6 +8,7 @@
 #include "support/cluster.hpp"
 #include "support/tools.hpp"
 #include "weights/files.hpp"
+#include "weights/torch/sample_job.hpp"
 
 namespace limber::test {
 namespace {
@@ -20,10 +21,6 @@ using testing::StartsWith;
 using testing::ThrowsMessage;
 using torch::Tensor;
 using Named = std::vector<std::pair<std::string, Tensor>>;
-
-Tensor counting(float step = 1) {
-  return torch::arange(6.0).view({2, 3}).mul(step);
-}
 
 /// A module of these buffers.
 struct Buffers : torch::nn::Module {
@@ -80,6 +77,14 @@ class ModuleWeights : public testing::Test {
                 ThrowsMessage<UsageError>(AllOf(HasSubstr(path), HasSubstr(problem))));
   }
 
+  /// Runs a job of one replica, and exports its state "net".
+  void run_and_export(const std::function<void(Job&)>& trainer) const {
+    Cluster job(1, scratch / "job", [&](int /*rank*/) { return run(trainer); });
+    ASSERT_TRUE(job.all_exit_with(0));
+    const Outcome outcome = run_export(scratch / "job", "net", path);
+    ASSERT_EQ(outcome.status, 0) << outcome.err;
+  }
+
   Scratch scratch;
   fs::path path = scratch / "model.safetensors";
 };
@@ -109,12 +114,75 @@ TEST_F(PythonPeer, ReadsWhatLimberWrites) {
   EXPECT_EQ(outcome.status, 0) << outcome.err;
 }
 
+TEST_F(PythonPeer, ReadsWhatLimberExports) {
+  run_and_export([](Job& job) {
+    EveryType net(1);
+    torch::optim::SGD optimizer(std::vector{net.parameters()[0]}, 0.1);
+    const TorchModel model(job, "net", net, optimizer);
+    for ([[maybe_unused]] const int epoch : job.epochs(1)) continue;
+  });
+  const Outcome outcome = run_peer("check");
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+}
+
 TEST_F(PythonPeer, WritesWhatLimberReads) {
   const Outcome outcome = run_peer("write");
   ASSERT_EQ(outcome.status, 0) << outcome.err;
   EveryType module(0);
   load_safetensors(module, path);
   expect_same_tensors(module, EveryType(1));
+}
+
+TEST_F(ModuleWeights, AnExportIsTheFileThatTheModuleSaves) {
+  run_and_export([](Job& job) { SampleJob(1).run(job); });
+  save_safetensors(SampleJob(1).net, scratch / "saved");
+  EXPECT_EQ(read_file(path), read_file(scratch / "saved"));
+}
+
+TEST_F(ModuleWeights, LoadsAnExportOfTheFirstReleasesJob) {
+  ASSERT_EQ(run_export(source_path("tests/weights/format1"), "net", path).status, 0);
+  SampleJob sample(0);
+  load_safetensors(sample.net, path);
+  expect_same_tensors(sample.net, SampleJob(1).net);
+}
+
+TEST_F(ModuleWeights, ResumesTheFirstReleasesJob) {
+  fs::copy(source_path("tests/weights/format1"), scratch / "job", fs::copy_options::recursive);
+  run_and_export([](Job& job) {
+    SampleJob sample(0);
+    sample.run(job);
+    expect_same_tensors(sample.net, SampleJob(1).net);
+    EXPECT_EQ(sample.temperature.item<float>(), 9);
+  });
+}
+
+void train(Job& job, TorchModel& /*model*/) {
+  for ([[maybe_unused]] const int epoch : job.epochs(1)) continue;
+}
+
+// The manual's sample.
+void fine_tune(Job& job, torch::nn::Module& net, const fs::path& folder) {
+  torch::optim::SGD optimizer(net.parameters(), 0.1);
+  if (!job.resumed()) limber::load_safetensors(net, folder / "start.safetensors");
+  limber::TorchModel model(job, "net", net, optimizer);
+  train(job, model);  // your loop
+  if (job.rank() == 0) limber::save_safetensors(net, folder / "tuned.safetensors");
+}
+
+TEST_F(ModuleWeights, LoadedWeightsGoThroughAJobAndItsRestart) {
+  save_safetensors(Tied(3), scratch / "start.safetensors");
+  const std::string start = read_file(scratch / "start.safetensors");
+  for (int launch = 0; launch < 2; ++launch) {
+    run_and_export([&](Job& job) {
+      torch::nn::Module net;
+      net.register_parameter("wte", counting(0));
+      fine_tune(job, net, scratch.path());
+    });
+    EXPECT_EQ(read_file(path), start);
+    EXPECT_EQ(read_file(scratch / "tuned.safetensors"), start);
+    fs::remove(scratch / "start.safetensors");
+    fs::remove(scratch / "tuned.safetensors");
+  }
 }
 
 TEST_F(ModuleWeights, StoresATiedTensorOnceAndLoadsItUnderAnyName) {

@@ -15,8 +15,9 @@ struct CheckpointReport {
   std::uint64_t generation = 0;
   std::int64_t step = 0;
   CheckpointHealth health = CheckpointHealth::kGood;
-  std::string problem;      ///< Empty if it is good.
-  std::uint64_t bytes = 0;  ///< Of all states, if it is good.
+  std::string problem;              ///< Empty if it is good.
+  std::uint64_t bytes = 0;          ///< Of all states, if it is good.
+  std::vector<std::string> states;  ///< Their names, if it is good.
 };
 
 struct SurveyOptions {
