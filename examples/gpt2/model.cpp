@@ -118,6 +118,7 @@ struct Block : Module {
 // A GPU's fast matrix kernels need aligned rows, which 50,257 logits are not. So this adds
 // logits of minus infinity, which change no probability.
 Tensor padded_logits(const Tensor& x, const Tensor& head) {
+  if (x.size(0) < x.size(1)) return torch::linear(x, head);  // too few rows to repay the copy
   const std::int64_t vocabulary = head.size(0);
   const std::int64_t padding = -vocabulary & (kVocabularyAlignment - 1);
   const Tensor bias = torch::constant_pad_nd(head.new_zeros({vocabulary}), {0, padding},
