@@ -19,6 +19,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 import transformers
 
@@ -158,6 +159,15 @@ def start_and_preempt(training: Training, replicas: int, scratch: Path) -> tuple
     raise AssertionError("every job finished before SIGTERM reached it")
 
 
+def check_export(training: Training, directory: Path, output: Path) -> None:
+    file = directory / "exported.safetensors"
+    run(training.bin / "limber", "export", directory, "--state", "model", "--output", file)
+    exported = safetensors.torch.load_file(file)
+    written = safetensors.torch.load_file(output / "model.safetensors")
+    same = exported.keys() == written.keys() and all(exported[k].equal(written[k]) for k in written)
+    expect(same, f"limber export gives the output's {len(written)} tensors")
+
+
 def check(training: Training, before: int, after: int, scratch: Path) -> None:
     evaluation = replace(training, epochs=0).job(after, scratch / "evaluation")
     first = last_line(run(*evaluation))["loss"]
@@ -174,6 +184,7 @@ def check(training: Training, before: int, after: int, scratch: Path) -> None:
     expect(counts == wanted, f"its steps and samples, {counts}, are {wanted}")
     expect(last["loss"] < first, f"the loss falls from {first:.4f} to {last['loss']:.4f}")
     expect_close(last["loss"], library_loss(output, training), "the library gets the output's loss")
+    check_export(training, directory, output)
 
     config = transformers.AutoConfig.from_pretrained(training.model)
     if not any(getattr(config, name) for name in NO_DROPOUT):  # its masks follow the split
