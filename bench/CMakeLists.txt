@@ -9,8 +9,9 @@ limber_add_program(fit_bench SOURCES fit_bench.cpp LINK limber::fit)
 limber_add_program(idle_trainer SOURCES idle_trainer.cpp LINK limber::limber)
 limber_add_program(overhead_bench SOURCES overhead_bench.cpp LINK fashion_mnist_parts)
 limber_add_program(reduce_bench SOURCES reduce_bench.cpp LINK limber::limber MPI::MPI_CXX gloo)
-if(TARGET limber_cuda_headers) # scripts/gpu-check runs it
+if(TARGET limber_cuda_headers) # scripts/gpu-check runs these
   limber_add_program(gpu_bench SOURCES gpu_bench.cpp LINK limber::limber limber_cuda_headers)
+  limber_add_program(pass_bench SOURCES pass_bench.cpp LINK limber::limber limber_cuda_headers)
 endif()
 
 if(LIMBER_BUILD_TESTS)

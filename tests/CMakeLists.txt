@@ -4,7 +4,7 @@ include(GoogleTest)
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(limber_test_support STATIC ${support_sources})
 target_include_directories(limber_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(limber_test_support PUBLIC limber::base GTest::gmock)
+target_link_libraries(limber_test_support PUBLIC limber::base GTest::gmock ${CMAKE_DL_LIBS})
 target_compile_options(limber_test_support PUBLIC -O0) # halves the time to build the tests
 target_compile_definitions(limber_test_support PRIVATE LIMBER_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 limber_set_warnings(limber_test_support)

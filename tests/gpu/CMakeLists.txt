@@ -8,16 +8,19 @@ endif()
 function(limber_add_stand_in name version)
   add_library(stand_in_${name} SHARED stand_in/${name}.cpp)
   set_target_properties(stand_in_${name} PROPERTIES OUTPUT_NAME ${name} SOVERSION ${version}
-                        LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/stand_in)
+                        LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/stand_in)
   target_link_libraries(stand_in_${name} PRIVATE limber_cuda_headers ${ARGN})
   target_compile_options(stand_in_${name} PRIVATE -O1)
   limber_set_warnings(stand_in_${name})
 endfunction()
 limber_add_stand_in(cuda 1)
 limber_add_stand_in(nccl 2 stand_in_cuda)
+if(TARGET limber::torch AND NOT EXISTS ${LIMBER_TORCH_ROOT}/lib/libtorch_cuda.so)
+  limber_add_stand_in(torch_cuda 0 stand_in_cuda limber::libtorch)
+endif()
 
 set(programs)
-foreach(program cublas_regression gpu_bench)
+foreach(program cublas_regression gpu_bench pass_bench)
   if(TARGET ${program})
     list(APPEND programs ${program})
   endif()
@@ -28,6 +31,4 @@ target_include_directories(gpu_tests PRIVATE ${PROJECT_SOURCE_DIR}/runtime/src)
 
 find_package(CUDAToolkit REQUIRED QUIET)
 target_compile_definitions(gpu_tests PRIVATE
-  LIMBER_STAND_IN_CUDA="$<TARGET_FILE:stand_in_cuda>"
-  LIMBER_STAND_IN_NCCL="$<TARGET_FILE:stand_in_nccl>"
   LIMBER_DRIVER_STUB="${CUDAToolkit_LIBRARY_DIR}/stubs/libcuda.so")

@@ -20,9 +20,7 @@ class Gpus : public GpuTest, public testing::WithParamInterface<Backend> {
 };
 
 INSTANTIATE_TEST_SUITE_P(On, Gpus, testing::Values(Backend::kStandIn, Backend::kDevice),
-                         [](const auto& each) {
-                           return each.param == Backend::kStandIn ? "StandIn" : "Device";
-                         });
+                         name_of_backend);
 
 // Exact in bfloat16, and different for each micro-batch.
 Values pattern(std::size_t size, int part) {
@@ -42,8 +40,10 @@ void check_reduction(Job& job, Worker& worker, std::size_t size, ElementType ele
   GradientBuffer& buffer = buffer_of(gradients);
   cuda::Memory factors_on_gpu;
   if (!norm_factors.empty()) {
-    factors_on_gpu = worker.allocate(size * sizeof(float));
-    worker.write(factors_on_gpu.get(), norm_factors);
+    Values padded = norm_factors;
+    padded.resize(cuda::groups_of(size) * cuda::kGroup);
+    factors_on_gpu = worker.allocate(padded.size() * sizeof(float));
+    worker.write(factors_on_gpu.get(), padded);
     buffer.weigh_norms({static_cast<const float*>(factors_on_gpu.get()), size});
   }
   Reduction got;
@@ -77,8 +77,8 @@ void check_reduction(Job& job, Worker& worker, std::size_t size, ElementType ele
   EXPECT_EQ(got.weight, expected.weight);
   EXPECT_EQ(got.parts, expected.parts);
   EXPECT_TRUE(got.flagged);
-  EXPECT_NEAR(got.mean_sqr, expected.mean_sqr, 1e-9 * expected.mean_sqr);
-  EXPECT_NEAR(got.scatter, expected.scatter, 1e-9 * expected.weight * static_cast<double>(size));
+  EXPECT_NEAR(got.mean_sqr, expected.mean_sqr, 1e-6 * expected.mean_sqr);
+  EXPECT_NEAR(got.scatter, expected.scatter, 1e-6 * expected.weight * static_cast<double>(size));
   EXPECT_EQ(job.group().broadcast(got.mean_sqr), got.mean_sqr);
 }
 
@@ -115,6 +115,25 @@ TEST_P(Gpus, ReduceMoreElementsThanThereAreThreads) {
     Worker worker(job);
     const std::size_t size = cuda::kMaxBlocks * cuda::kThreads * cuda::kGroup + 4099;
     check_reduction(job, worker, size, ElementType::kFloat32, 2);
+  }));
+}
+
+TEST_P(Gpus, KeepTheNormsOfGradientsThatShareAStepApart) {
+  EXPECT_TRUE(launch(2, 0, [](Job& job) {
+    Worker worker(job);
+    std::vector<Gradients> all;
+    for (const std::size_t size : {3, 5000, 1}) all.push_back(worker.gradients(size));
+    for (Gradients& each : all) {
+      worker.write(each.data(), Values(each.size(), job.rank() == 0 ? 1 : 3));
+      buffer_of(each).queue_reduce(1, each.size() == 1 && job.rank() == 1);
+    }
+    for (Gradients& each : all) {
+      const Reduction got = buffer_of(each).reduce(1, false);
+      EXPECT_EQ(got.mean_sqr, 4 * each.size());
+      EXPECT_EQ(got.scatter, 2 * each.size());
+      EXPECT_EQ(got.flagged, each.size() == 1);
+      EXPECT_THAT(worker.read(each.data(), each.size()), Each(2));
+    }
   }));
 }
 

@@ -79,6 +79,18 @@ TEST_F(StandInGpu, WaitsOncePerOptimizerStepAndNeverWhileAccumulating) {
     EXPECT_EQ(stand_in().stream_waits, 5);
     // For each buffer, one pass for each of three micro-batches and one for the mean.
     EXPECT_EQ(stand_in().kernels, 5 * 2 * 4);
+    EXPECT_EQ(stand_in().sums, 5 * (2 + 1)) << "one for each buffer, and one tally";
+  }));
+}
+
+TEST_F(StandInGpu, TakesAllItsMemoryBeforeTheFirstStep) {
+  EXPECT_TRUE(launch(2, 0, [](Job& job) {
+    Gradients gradients(job, 1000, {.device = Device::kCuda});
+    stand_in().largest_allocation = 0;
+    StepDriver driver(job, "train", {.batch_size = 6, .max_local_batch_size = 1});
+    for (Step& step : driver.micro_batches(driver.begin_step().value())) {
+      EXPECT_EQ(step.reduce(gradients), step.is_last());
+    }
   }));
 }
 
@@ -130,6 +142,37 @@ TEST_F(StandInGpu, FreesATrainerThatWaitsForTheWholeDeviceWhenAPeerDies) {
     });
   });
   EXPECT_TRUE(cluster.all_exit_with(exit_code::kRestart, 1));
+}
+
+TEST_F(StandInGpu, FreesSuchATrainerWhenOnlyNcclKnowsOfTheFailure) {
+  Cluster cluster = start(2, [&](int rank) {
+    return run([&](Job& job) {
+      Worker worker(job);
+      Gradients gradients = worker.gradients(3);
+      // Rank 1 stays alive, and neither reduces nor calls another collective.
+      if (rank == 1) {
+        EXPECT_TRUE(eventually([&] { return core_of(job).plane.failed(); }));
+      }
+      buffer_of(gradients).queue_reduce(1, false);
+      if (rank == 0) stand_in().async_error = kRemoteError;
+      worker.allocate(4).reset();  // waits for every stream
+      buffer_of(gradients).reduce(1, false);
+    });
+  });
+  EXPECT_TRUE(cluster.all_exit_with(exit_code::kRestart));
+  EXPECT_THAT(cluster[1].err(), HasSubstr("NCCL failed on rank 0"));
+}
+
+TEST_F(StandInGpu, SavesAndExitsThoughTheAbortNeverReturns) {
+  const auto model = model_with_fault(1, [](Gradients&) { raise(SIGKILL); });
+  Cluster cluster = start(2, [&](int rank) {
+    stand_in().abort_blocks = true;
+    const int code = model(rank);
+    EXPECT_EQ(stand_in().aborts, 1);
+    return code;
+  });
+  ASSERT_TRUE(cluster.all_exit_with(exit_code::kRestart, 1));
+  EXPECT_EQ(saved().step, 3);
 }
 
 TEST_F(StandInGpu, GivesUpTogetherOnEachKindOfNcclError) {

@@ -17,13 +17,6 @@ Function* from_driver(const char* name) {
   return reinterpret_cast<Function*>(dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), name));
 }
 
-// Limber then finds them loaded under the names that it asks for.
-void load_stand_in() {
-  for (const char* library : {LIMBER_STAND_IN_CUDA, LIMBER_STAND_IN_NCCL}) {
-    if (dlopen(library, RTLD_NOW) == nullptr) throw Error(dlerror());
-  }
-}
-
 std::size_t bytes_of(std::size_t size, ElementType element) {
   return size * (element == ElementType::kFloat32 ? 4 : 2);
 }
@@ -32,39 +25,16 @@ std::size_t bytes_of(std::size_t size, ElementType element) {
 
 void GpuTest::SetUp() {
   if (backend_ == Backend::kStandIn) return;
-  Process probe(
-      [] {
-        try {
-          fmt::print("{}", cuda::DriverApi().device_count());
-          return 0;
-        } catch (const UsageError& error) {
-          fmt::print("{}", error.what());
-          return exit_code::kBadUsage;
-        }
-      },
-      {});
-  if (probe.wait() == exit_code::kBadUsage) GTEST_SKIP() << probe.out();
-  ASSERT_EQ(probe.wait(), 0) << probe.err();
-  gpus_ = std::stoi(probe.out());
+  gpus_ = count_gpus();
+  if (gpus_ == 0) GTEST_SKIP() << "this machine has no GPU";
 }
 
 Cluster GpuTest::start(int replicas, const std::function<int(int)>& main, Environment environment) {
-  environment.emplace("TMPDIR", scratch.path());
-  environment.emplace("NCCL_SOCKET_IFNAME", "lo");
-  const bool share_gpu = backend_ == Backend::kDevice && replicas > gpus_;
   const auto prepared = [&](int rank) {
-    if (backend_ == Backend::kStandIn) load_stand_in();
-    if (share_gpu) {
-      // NCCL refuses two ranks on one GPU unless it takes them for different hosts.
-      const char* const listed = std::getenv("CUDA_VISIBLE_DEVICES");
-      const std::string visible = listed != nullptr ? listed : "0";
-      setenv("CUDA_VISIBLE_DEVICES", visible.substr(0, visible.find(',')).c_str(), 1);
-      setenv("NCCL_HOSTID", fmt::format("rank-{}", rank).c_str(), 1);
-      setenv("NCCL_IB_DISABLE", "1", 1);
-    }
+    enter_backend(backend_, rank, replicas, gpus_);
     return main(rank);
   };
-  return {replicas, directory(), prepared, environment};
+  return {replicas, directory(), prepared, gpu_environment(scratch, std::move(environment))};
 }
 
 Cluster GpuTest::start_model(int replicas, const Hook& before_reduce,
@@ -79,10 +49,6 @@ testing::AssertionResult GpuTest::launch(int replicas, int status, const Trainer
   testing::AssertionResult result = cluster.all_exit_with(status);
   output = cluster.output();
   return result;
-}
-
-StandIn& stand_in() {
-  return *from_driver<decltype(limber_stand_in)>("limber_stand_in")();
 }
 
 GradientBuffer& buffer_of(Gradients& gradients) {

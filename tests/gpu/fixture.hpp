@@ -7,7 +7,7 @@
 #include "cuda/context.hpp"
 #include "limber/collective/internal/reducer.hpp"
 #include "limber/runtime/internal/job_record.hpp"
-#include "stand_in/controls.hpp"
+#include "support/backend.hpp"
 #include "support/cluster.hpp"
 
 namespace limber::test {
@@ -16,8 +16,6 @@ using testing::HasSubstr;
 using Trainer = std::function<void(Job&)>;
 using Hook = std::function<void(Step&, Gradients&)>;
 using Values = std::vector<float>;
-
-enum class Backend : std::uint8_t { kStandIn, kDevice };
 
 /// Launches ranks, each a fork, one launch after another on one job directory. The test's own
 /// process never loads CUDA.
@@ -43,9 +41,6 @@ class GpuTest : public testing::Test {
   Backend backend_;
   int gpus_ = 0;
 };
-
-/// In a rank that runs on the stand-in.
-StandIn& stand_in();
 
 GradientBuffer& buffer_of(Gradients& gradients);
 

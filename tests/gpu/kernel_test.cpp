@@ -52,18 +52,20 @@ TEST(Kernel, SumsTheSquaresOfEachBlocksThreads) {
     gradient[group].at[group % kGroup] = static_cast<float>(group + 1);
     squares[group / kThreads % kBlocks] += (group + 1) * (group + 1);
   }
-  std::vector<double> tally(kShareDoubles + 2 * kBlocks);
+  Share share;
+  std::vector<double> weighted_squares(kBlocks);
+  std::vector<double> mean_squares(kBlocks);
   const Pass pass{.kind = Pass::Kind::kContribute,
                   .blocks = kBlocks,
                   .groups = kGroups,
                   .gradient = gradient.data(),
-                  .tally = tally.data(),
+                  .row = {&share, weighted_squares.data(), mean_squares.data()},
                   .weight = 3,
                   .coefficient = 2};
   for (unsigned block = 0; block < kBlocks; ++block) {
     run_block(pass, block);
-    EXPECT_EQ(tally[kShareDoubles + block], 3 * squares[block]);
-    EXPECT_EQ(tally[kShareDoubles + kBlocks + block], 4 * squares[block]);
+    EXPECT_EQ(weighted_squares[block], 3 * squares[block]);
+    EXPECT_EQ(mean_squares[block], 4 * squares[block]);
   }
 }
 

@@ -49,14 +49,15 @@ TEST_F(Example, LearnsWithCublasOnDevice) {
   EXPECT_LT(std::stod(outcome.out.substr(outcome.out.rfind(label) + label.size())), 1e-3);
 }
 
-TEST(Benchmark, RunsOnTheStandIn) {
+TEST(Benchmarks, RunOnTheStandIn) {
   if (!std::filesystem::exists(program("gpu_bench"))) GTEST_SKIP() << "benchmarks are not built";
-  const Scratch scratch;
-  const std::filesystem::path libraries = std::filesystem::path(LIMBER_STAND_IN_CUDA).parent_path();
-  Cluster cluster(2, scratch / "job", {program("gpu_bench"), "--tiny"},
-                  {{"LD_LIBRARY_PATH", libraries}, {"TMPDIR", scratch.path()}});
-  ASSERT_TRUE(cluster.all_exit_with(0));
-  EXPECT_THAT(cluster[0].out(), HasSubstr("{\"ratio\": "));
+  for (const auto& [name, replicas] : {std::pair("gpu_bench", 2), std::pair("pass_bench", 1)}) {
+    const Scratch scratch;
+    Cluster cluster(replicas, scratch / "job", {program(name), "--tiny"},
+                    gpu_environment(scratch, {{"LD_LIBRARY_PATH", stand_in_folder()}}));
+    ASSERT_TRUE(cluster.all_exit_with(0));
+    EXPECT_THAT(cluster[0].out(), HasSubstr("{\"ratio\": "));
+  }
 }
 
 }  // namespace

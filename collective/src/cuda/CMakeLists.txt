@@ -36,12 +36,12 @@ add_custom_target(limber_kernel DEPENDS ${image})
 
 add_dependencies(limber_collective limber_kernel)
 target_sources(limber_collective PRIVATE communicator.cpp context.cpp device_reducer.cpp gpu.cpp
-                                         kernel_image.cpp libraries.cpp)
+                                         kernel_image.cpp libraries.cpp tally.cpp)
 target_link_libraries(limber_collective PRIVATE ${CMAKE_DL_LIBS})
 set(headers ${CUDAToolkit_INCLUDE_DIRS} ${LIMBER_NCCL_INCLUDE_DIR})
 list(TRANSFORM headers PREPEND -idirafter OUTPUT_VARIABLE header_flags)
 set_source_files_properties(communicator.cpp context.cpp device_reducer.cpp gpu.cpp libraries.cpp
-                            TARGET_DIRECTORY limber_collective
+                            tally.cpp TARGET_DIRECTORY limber_collective
                             PROPERTIES COMPILE_OPTIONS "${header_flags}")
 set_source_files_properties(kernel_image.cpp TARGET_DIRECTORY limber_collective PROPERTIES
                             OBJECT_DEPENDS ${image}

@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <functional>
+#include <future>
 #include <mutex>
 #include <thread>
 
@@ -25,10 +26,10 @@ struct Summand {
 
 /// A non-blocking NCCL communicator that lives and dies with the group. A lost peer stalls NCCL's
 /// kernels for good, and with them any cudaFree or cudaDeviceSynchronize of the trainer's, so a
-/// thread aborts it as soon as the group has failed, wherever the trainer is.
+/// thread watches for the group's failure and for NCCL's own errors, wherever the trainer is.
 ///
-/// False from a method means that the group has failed and the communicator is aborted. The caller
-/// raises the failure, since only it knows whether it is on the training thread.
+/// False from a method means that the group has failed and the abort has begun. The caller raises
+/// the failure, since only it knows whether it is on the training thread.
 class Communicator {
  public:
   Communicator(ControlPlane& plane, const Context& context);
@@ -44,11 +45,14 @@ class Communicator {
   [[nodiscard]] bool wait_for(CUstream stream);
 
  private:
-  bool await(std::string_view tag, const std::function<bool()>& condition);
-  [[nodiscard]] int state();
-  void report(int result, std::string_view tag);
-  void abort();
+  bool await(const std::function<bool()>& condition);
+  void finalize();
   void watch();
+
+  // These need the mutex.
+  int poll();
+  void report(int result);
+  void begin_abort();
 
   ControlPlane& plane_;
   const Context& context_;
@@ -57,6 +61,9 @@ class Communicator {
 
   std::mutex mutex_;  // an abort is only safe while no other thread is inside NCCL
   ncclComm* handle_ = nullptr;
+  std::string_view activity_;
+  std::thread aborter_;
+  std::future<void> aborted_;
   bool closing_ = false;
   std::condition_variable closed_;
   std::thread watchdog_;

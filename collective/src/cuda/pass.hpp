@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -19,6 +20,15 @@ inline constexpr unsigned kMaxBlocks = 1024;
 /// A thread takes this many elements at once, and buffers are padded to a multiple with zeros.
 inline constexpr unsigned kGroup = 4;
 
+constexpr std::uint64_t groups_of(std::uint64_t elements) {
+  return (elements + kGroup - 1) / kGroup;
+}
+
+constexpr unsigned blocks_for(std::uint64_t groups) {
+  const std::uint64_t needed = (groups + kThreads - 1) / kThreads;
+  return needed < kMaxBlocks ? static_cast<unsigned>(needed) : kMaxBlocks;
+}
+
 /// Summed over the ranks along with the gradient.
 struct Share {
   double weight = 0;
@@ -30,28 +40,34 @@ struct Share {
 };
 inline constexpr unsigned kShareDoubles = sizeof(Share) / sizeof(double);
 
+/// One gradient's part of a step's tally. The squares are by block, and the host adds them up:
+/// there are no atomics, so every rank and every run gets the same bits.
+struct TallyRow {
+  Share* share = nullptr;
+  double* weighted_squares = nullptr;  ///< Σ weight·|micro-batch|², summed over the ranks too.
+  double* mean_squares = nullptr;      ///< |mean|².
+};
+
 /// One pass over a gradient: result = kept·accumulator + coefficient·gradient, with the squared
 /// norms of gradient and result.
 struct Pass {
   enum class Kind : std::uint32_t {
     kAccumulate,  ///< The result goes to the accumulator.
-    kContribute,  ///< It goes to the gradient, and `share` to the tally.
-    kAverage,     ///< It is the gradient divided by the tally's weight.
+    kContribute,  ///< It goes to the gradient, and `share` to the row.
+    kAverage,     ///< It is the gradient divided by the row's weight.
   };
 
   Kind kind = Kind::kAccumulate;
   bool bfloat16 = false;
-  bool accumulated = false;  ///< Whether the accumulator and the tally hold earlier micro-batches.
+  bool accumulated = false;  ///< Whether the accumulator holds earlier micro-batches.
   unsigned blocks = 0;
-  std::uint64_t size = 0;
   std::uint64_t groups = 0;
   void* gradient = nullptr;
   float* accumulator = nullptr;
-  const float* norm_factors = nullptr;  ///< What each square counts by, if set. Not padded.
-  /// A Share, each block's Σ weight·|micro-batch|², then each block's |result|². The host adds the
-  /// blocks up: there are no atomics, so every rank and every run gets the same bits.
-  double* tally = nullptr;
-  double weight = 0;  ///< Of the micro-batch. If 0, the gradient is not read.
+  double* accumulated_squares = nullptr;  ///< Each block's Σ weight·|micro-batch|² of those.
+  const float* norm_factors = nullptr;    ///< What each square counts by, if set.
+  TallyRow row;                           ///< Not for kAccumulate.
+  double weight = 0;                      ///< Of the micro-batch. If 0, the gradient is not read.
   float kept = 0;
   float coefficient = 0;
   Share share;
@@ -106,13 +122,33 @@ LIMBER_ANYWHERE Packet<float> store(void* buffer, bool bfloat16, std::uint64_t g
   return values;
 }
 
-/// One thread's part. Squares are doubles, in which they cannot overflow.
+/// Σ factor·value². Most GPUs are slow at doubles, so it takes them only where floats overflow.
+LIMBER_ANYWHERE double sum_squares(const Packet<float>& values, const Packet<float>& factors) {
+  float sum = 0;
+  for (unsigned i = 0; i < kGroup; ++i) sum = fmaf(factors.at[i] * values.at[i], values.at[i], sum);
+  if (sum <= FLT_MAX) return sum;
+  double wide = 0;
+  for (unsigned i = 0; i < kGroup; ++i) {
+    wide += static_cast<double>(factors.at[i]) * values.at[i] * values.at[i];
+  }
+  return wide;
+}
+
+/// Not if it equals the gradient, as in a lone replica's usual step, which thus moves half the
+/// bytes.
+LIMBER_ANYWHERE bool writes_result(const Pass& pass, float coefficient) {
+  return pass.kind == Pass::Kind::kAccumulate || pass.accumulated || coefficient != 1;
+}
+
+/// One thread's part.
 LIMBER_ANYWHERE Squares run_thread(const Pass& pass, unsigned block, unsigned thread) {
   const bool average = pass.kind == Pass::Kind::kAverage;
-  const double weight = average ? pass.tally[0] : pass.weight;
+  const double weight = average ? pass.row.share->weight : pass.weight;
   const float coefficient =
       average && weight > 0 ? static_cast<float>(1 / weight) : pass.coefficient;
+  const bool reads_gradient = weight > 0;
   const bool to_accumulator = pass.kind == Pass::Kind::kAccumulate;
+  const bool writes = writes_result(pass, coefficient);
   void* const target = to_accumulator ? pass.accumulator : pass.gradient;
 
   Squares squares;
@@ -120,32 +156,32 @@ LIMBER_ANYWHERE Squares run_thread(const Pass& pass, unsigned block, unsigned th
   for (std::uint64_t group = block * kThreads + thread; group < pass.groups; group += stride) {
     Packet<float> values{};
     Packet<float> result{};
-    if (weight > 0) values = load(pass.gradient, pass.bfloat16, group);
+    Packet<float> factors{{1, 1, 1, 1}};
+    if (reads_gradient) values = load(pass.gradient, pass.bfloat16, group);
     if (pass.accumulated) result = load(pass.accumulator, false, group);
+    if (pass.norm_factors != nullptr) factors = load(pass.norm_factors, false, group);
     for (unsigned i = 0; i < kGroup; ++i) {
       result.at[i] = fmaf(coefficient, values.at[i], pass.kept * result.at[i]);
     }
-    result = store(target, pass.bfloat16 && !to_accumulator, group, result);
-    for (unsigned i = 0; i < kGroup; ++i) {
-      const std::uint64_t element = group * kGroup + i;
-      const double factor =
-          pass.norm_factors != nullptr && element < pass.size ? pass.norm_factors[element] : 1;
-      squares.gradient += factor * values.at[i] * values.at[i];
-      squares.result += factor * result.at[i] * result.at[i];
-    }
+    if (writes) result = store(target, pass.bfloat16 && !to_accumulator, group, result);
+    squares.gradient += sum_squares(values, factors);
+    squares.result += sum_squares(result, factors);
   }
   return squares;
 }
 
 /// For one thread of each block, with the sum over the block's threads.
 LIMBER_ANYWHERE void finish_block(const Pass& pass, unsigned block, const Squares& squares) {
-  double* const weighted = pass.tally + kShareDoubles;
-  weighted[pass.blocks + block] = squares.result;
+  if (pass.kind != Pass::Kind::kAccumulate) pass.row.mean_squares[block] = squares.result;
   if (pass.kind == Pass::Kind::kAverage) return;
-  weighted[block] = (pass.accumulated ? weighted[block] : 0) + pass.weight * squares.gradient;
-  if (pass.kind == Pass::Kind::kContribute && block == 0) {
-    *reinterpret_cast<Share*>(pass.tally) = pass.share;
+  const double so_far =
+      (pass.accumulated ? pass.accumulated_squares[block] : 0) + pass.weight * squares.gradient;
+  if (pass.kind == Pass::Kind::kAccumulate) {
+    pass.accumulated_squares[block] = so_far;
+    return;
   }
+  pass.row.weighted_squares[block] = so_far;
+  if (block == 0) *pass.row.share = pass.share;
 }
 
 }  // namespace limber::cuda

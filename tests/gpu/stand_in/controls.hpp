@@ -20,11 +20,15 @@ struct StandIn {
   std::atomic<bool> stuck_in_progress = false;
   /// From the next sum of gradients on, sums end at once, with stale values and no error.
   std::atomic<bool> peer_aborts = false;
-  std::atomic<bool> stalled = false;  ///< No stream makes progress.
+  std::atomic<bool> stalled = false;        ///< No stream makes progress.
+  std::atomic<bool> abort_blocks = false;   ///< ncclCommAbort ends the kernels, but never returns.
+  std::atomic<bool> eager_kernels = false;  ///< They run as early as their stream allows.
 
   std::atomic<int> queries = 0;
   std::atomic<int> stream_waits = 0;  ///< Runs of queries that ended with a stream done.
   std::atomic<int> kernels = 0;
+  std::atomic<int> sums = 0;
+  std::atomic<int> rnn_state_resets = 0;  ///< Seedings after which cuDNN would rebuild its state.
   std::atomic<int> in_progress_answers = 0;
   std::atomic<int> aborts = 0;
   std::atomic<int> finalizes = 0;

@@ -123,11 +123,18 @@ CUresult answer(bool done) {
 void run_kernel(const limber::cuda::Pass& pass) {
   using namespace limber::cuda;
   expect_on_device(pass.gradient, pass.groups * kGroup * (pass.bfloat16 ? 2 : 4));
-  expect_on_device(pass.tally, (kShareDoubles + 2 * pass.blocks) * sizeof(double));
-  if (pass.accumulated || pass.kind == Pass::Kind::kAccumulate) {
-    expect_on_device(pass.accumulator, pass.groups * kGroup * sizeof(float));
+  expect_on_device(pass.accumulator, pass.groups * sizeof(Packet<float>));
+  expect_on_device(pass.accumulated_squares, pass.blocks * sizeof(double));
+  if (pass.kind != Pass::Kind::kAccumulate) {
+    expect_on_device(pass.row.share, sizeof(Share));
+    expect_on_device(pass.row.weighted_squares, pass.blocks * sizeof(double));
+    expect_on_device(pass.row.mean_squares, pass.blocks * sizeof(double));
   }
-  if (pass.norm_factors != nullptr) expect_on_device(pass.norm_factors, pass.size * sizeof(float));
+  if (pass.norm_factors != nullptr) {
+    expect_on_device(pass.norm_factors, pass.groups * sizeof(Packet<float>));
+    expect(std::bit_cast<std::uintptr_t>(pass.norm_factors) % alignof(Packet<float>) == 0,
+           "a vector load is aligned");
+  }
   for (unsigned block = 0; block < pass.blocks; ++block) {
     Squares sum;
     for (unsigned thread = 0; thread < kThreads; ++thread) {
@@ -160,6 +167,11 @@ void enqueue(CUstream stream, Work work) {
   Queue& queue = queues[stream];
   expect(!queue.reserved, "nothing is put in a stream while NCCL is in progress there");
   queue.work.push_back(std::move(work));
+}
+
+bool drain(CUstream stream) {
+  const auto lock = lock_device();
+  return queues[stream].drain();
 }
 
 void reserve(CUstream stream, bool reserved) {
@@ -276,7 +288,9 @@ CUresult cuLaunchKernel(CUfunction /*function*/, unsigned grid_x, unsigned grid_
              grid_y * grid_z * block_y * block_z == 1,
          "the launch has the shape that the kernel assumes");
   ++limber_stand_in()->kernels;
-  return later(stream, [pass] { run_kernel(pass); });
+  later(stream, [pass] { run_kernel(pass); });
+  if (limber_stand_in()->eager_kernels) queues[stream].drain();
+  return CUDA_SUCCESS;
 }
 
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
@@ -318,6 +332,13 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, std::size_t bytes, CUstre
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, std::size_t bytes, CUstream stream) {
   return copy(std::bit_cast<void*>(to), from, bytes, /*to_host=*/false, stream);
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUstream stream) {
+  const auto lock = enter();
+  for (const CUdeviceptr each : {to, from}) expect_on_device(std::bit_cast<void*>(each), bytes);
+  return later(stream,
+               [=] { std::memcpy(std::bit_cast<void*>(to), std::bit_cast<void*>(from), bytes); });
 }
 
 CUresult cuCtxGetStreamPriorityRange(int* lowest, int* highest) {

@@ -181,6 +181,7 @@ ncclResult_t ncclAllReduce(const void* send, void* receive, std::size_t count, n
   expect(send == receive && op == ncclSum, "the stand-in only sums in place");
   expect(!comm->in_progress && !comm->finalized, "a collective finds the communicator ready");
   if (const int error = limber_stand_in()->call_error) return static_cast<ncclResult_t>(error);
+  ++limber_stand_in()->sums;
   limber::test::reserve(stream, true);
   return comm->begin([stream, sum = Sum{receive, count, type, comm}] {
     limber::test::reserve(stream, false);
@@ -208,11 +209,13 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  const auto lock = enter(comm);
+  auto lock = enter(comm);
   expect(!comm->blocking, "only a non-blocking communicator is safe to abort");
   comm->aborted = comm->freed = true;
   if (comm->in_progress) comm->in_progress();  // which frees its stream
   ++limber_stand_in()->aborts;
+  lock.unlock();
+  limber_stand_in()->abort_blocks.wait(true);
   return ncclSuccess;
 }
 

@@ -19,6 +19,8 @@ using Work = std::function<bool()>;
 /// Each call into the stand-in holds it.
 std::unique_lock<std::recursive_mutex> lock_device();
 void enqueue(CUstream stream, Work work);
+/// Runs the stream's work, and what that waits for. False if it has yet to end.
+bool drain(CUstream stream);
 /// While NCCL has yet to put its kernel in a stream, nothing else may be put there.
 void reserve(CUstream stream, bool reserved);
 void expect_context();

@@ -47,8 +47,9 @@ class GradientBuffer {
   virtual void queue_reduce(double /*weight*/, bool /*flag*/) {}
 
   /// From now on each element's square counts by its factor in a Reduction's norms; the mean is
-  /// unchanged. The factors are finite, the same on every rank, and read until the buffer's end.
-  /// For a device's buffer they are on that device, and are written on the trainer's stream.
+  /// unchanged. The factors are finite, the same on every rank, and read until the next call; an
+  /// empty span ends it. For a device's buffer they are on that device, written on the trainer's
+  /// stream, and aligned and padded to 16 bytes.
   virtual void weigh_norms(std::span<const float> /*factors*/) {}
 };
 
