@@ -42,6 +42,12 @@ function(limber_import_libtorch)
   get_target_property(gloo_library gloo LOCATION)
   set(first ${gloo_library} ${root}/lib/libtorch_cpu.so ${root}/lib/libc10.so
             ${root}/lib/libtorch.so)
+  # A program names no symbol of these, but without them it has no CUDA tensors.
+  foreach(library libtorch_cuda.so libc10_cuda.so)
+    if(EXISTS ${root}/lib/${library})
+      list(APPEND first ${root}/lib/${library})
+    endif()
+  endforeach()
   list(JOIN first "," first)
 
   add_library(limber::libtorch INTERFACE IMPORTED GLOBAL)

@@ -6,6 +6,9 @@ endif()
 # LibTorch is listed first, as a trainer might: its copy of Gloo must lose all the same.
 limber_add_tests(torch SOURCES ../cluster/fixtures.cpp ../cluster/hosts.cpp
                  LINK -Wl,${LIMBER_TORCH_ROOT}/lib/libtorch_cpu.so limber::torch)
+if(TARGET stand_in_torch_cuda)
+  add_dependencies(torch_tests stand_in_torch_cuda stand_in_nccl)
+endif()
 if(TARGET fashion_conv)
   add_dependencies(torch_tests fashion_conv)
 endif()

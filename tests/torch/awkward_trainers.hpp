@@ -25,8 +25,8 @@ struct TokenModel : nn::Module {
     return torch::cross_entropy_loss(hidden.tanh().matmul(tied.t()), (tokens * 3 + 1) % kTokens);
   }
 
-  Tensor tied = register_parameter("tied", torch::randn({kTokens, 4}));
-  Tensor extra = register_parameter("extra", torch::randn({4, kTokens}).t());
+  Tensor tied = register_parameter("tied", torch::randn({kTokens, 4}).to(device));
+  Tensor extra = register_parameter("extra", torch::randn({4, kTokens}).to(device).t());
 };
 
 struct Sequences {
@@ -36,14 +36,14 @@ struct Sequences {
     for (const std::int64_t index : indices) {
       sequences.push_back(torch::arange(index, index + 1 + index * index % 9));
     }
-    return torch::cat(sequences) % TokenModel::kTokens;
+    return (torch::cat(sequences) % TokenModel::kTokens).to(device);
   }
 
   std::int64_t samples = 0;
 };
 
 /// Evaluates after each step, asks to stop in step `stop_at`, and ends where a plain loop does.
-inline void train_on_tokens(Job& job, std::int64_t stop_at) {
+inline void train_on_tokens(Job& job, std::int64_t stop_at, bool sparse) {
   constexpr std::int64_t kSteps = 12;
   torch::manual_seed(0);
   TokenModel plain;
@@ -61,11 +61,11 @@ inline void train_on_tokens(Job& job, std::int64_t stop_at) {
   for (auto& step : train) {
     if (step.number() == stop_at) job.request_stop();
     step.set_weight(static_cast<double>(step.batch().numel()));
-    if (!model.backward(step, net.loss(step.batch(), true))) continue;
+    if (!model.backward(step, net.loss(step.batch(), sparse))) continue;
     model.update(step);
     scheduler.step();
     step.commit();
-    for (auto& part : test) part.add("loss", net.loss(part.batch(), true).item<double>());
+    for (auto& part : test) part.add("loss", net.loss(part.batch(), sparse).item<double>());
   }
 
   const Tensor first = flatten(plain);
@@ -88,7 +88,7 @@ inline void train_past_a_throw(Job& job, bool overlap, std::int64_t failing) {
   net.register_module("lower", lower);
   net.register_module("upper", upper);
   optim::SGD sgd(net.parameters(), 0.1);
-  TorchModel model(job, "net", net, sgd, {.bucket_bytes = 1, .overlap = overlap});
+  TorchModel model(job, "net", placed(net), sgd, {.bucket_bytes = 1, .overlap = overlap});
   TorchDataset data(Rows(3 * kBatch).stacked());
   DataLoader train(job, "train", data, {.batch_size = kBatch, .max_local_batch_size = 6});
   const auto pass = [&] {
@@ -120,7 +120,7 @@ inline void train_past_a_throw(Job& job, bool overlap, std::int64_t failing) {
 inline void expect_equal_updates(Job& job) {
   nn::Sequential net(nn::Linear(kFeatures, 4), nn::Linear(4, 4), nn::BatchNorm1d(4));
   optim::SGD trained(net[0]->parameters(), 0.1), resting(net[1]->parameters(), 0.1);
-  TorchModel model(job, "net", *net, trained);
+  TorchModel model(job, "net", placed(*net), trained);
   const TorchModel other(job, "other", *net[1], resting);
   TorchDataset data(Rows(2 * kBatch + 2).stacked());  // which ends in single samples and padding
   DataLoader train(job, "train", data, {.batch_size = kBatch});
@@ -130,7 +130,7 @@ inline void expect_equal_updates(Job& job) {
     if (!model.backward(step, net->forward(step.batch().data).exp().mean())) continue;
     const double norm = nn::utils::clip_grad_norm_(net->parameters(), 0.01);
     EXPECT_EQ(norm, job.group().broadcast(norm));
-    const auto noise = torch::randn(1).item<float>();
+    const auto noise = torch::randn(1, device).item<float>();
     EXPECT_EQ(noise, job.group().broadcast(noise));
     draws.insert(noise);
     net->parameters().front().grad().add_(noise);
@@ -145,7 +145,7 @@ inline void expect_refused_gradients(Job& job) {
   nn::Linear first(kFeatures, 4), last(4, 1);
   nn::Sequential net(first, last);
   optim::SGD sgd(net->parameters(), 0.1);
-  TorchModel model(job, "net", *net, sgd, {.bucket_bytes = 1, .overlap = true});
+  TorchModel model(job, "net", placed(*net), sgd, {.bucket_bytes = 1, .overlap = true});
   TorchDataset data(Rows(kBatch).stacked());
   DataLoader train(job, "train", data, {.batch_size = kBatch, .max_local_batch_size = 6});
   // A pass in which `meddle` is shown the last micro-batch's hidden layer.

@@ -25,17 +25,26 @@ using torch::Tensor;
 
 inline constexpr std::int64_t kFeatures = 8;
 
+/// Where this rank's models and data live. The fixture sets it before the trainer runs.
+inline at::Device device = at::kCPU;
+
+/// Moves the module there. Its weights were drawn on the host, so they are the same on any device.
+inline nn::Module& placed(nn::Module& module) {
+  module.to(device);
+  return module;
+}
+
 /// The same rows in every process. With `jitter` it draws noise, as a random transform does.
 class Rows : public torch::data::datasets::Dataset<Rows> {
  public:
   explicit Rows(std::int64_t count, double jitter = 0)
-      : inputs(torch::arange(count * kFeatures).view({count, kFeatures}).square().sin()),
+      : inputs(torch::arange(count * kFeatures).view({count, kFeatures}).square().sin().to(device)),
         targets(inputs.slice(1, 0, 2).mul(2).add(1)),
         jitter_(jitter) {}
 
   torch::data::Example<> get(std::size_t index) override {
     const auto row = static_cast<std::int64_t>(index);
-    return {jitter_ > 0 ? inputs[row] + jitter_ * torch::randn(kFeatures) : inputs[row],
+    return {jitter_ > 0 ? inputs[row] + jitter_ * torch::randn(kFeatures).to(device) : inputs[row],
             targets[row]};
   }
   [[nodiscard]] std::optional<std::size_t> size() const override { return inputs.size(0); }
@@ -56,6 +65,7 @@ struct Awkward : nn::Module {
     frozen->bias.requires_grad_(false);
     conv->weight.set_data(conv->weight.detach().contiguous(at::MemoryFormat::ChannelsLast));
     register_module("tied_again", tied);
+    placed(*this);
   }
 
   Tensor forward(const Tensor& inputs) {
@@ -112,11 +122,11 @@ inline std::unique_ptr<optim::Optimizer> make_optimizer(const std::string& kind,
   return optimizer;
 }
 
-/// The parameters and buffers, end to end.
+/// The parameters and buffers, end to end, on the host.
 inline Tensor flatten(const nn::Module& module) {
   std::vector<Tensor> parts;
   for (const auto& tensors : {module.parameters(), module.buffers()}) {
-    for (const Tensor& tensor : tensors) parts.push_back(tensor.detach().flatten());
+    for (const Tensor& tensor : tensors) parts.push_back(tensor.detach().cpu().flatten());
   }
   return torch::cat(parts);
 }
@@ -126,7 +136,7 @@ inline std::size_t hash_of(const Tensor& flat) {
 }
 
 inline double distance(const Tensor& left, const Tensor& right) {
-  return left.sub(right).abs().max().item<double>();
+  return left.cpu().sub(right.cpu()).abs().max().item<double>();
 }
 
 }  // namespace limber::test

@@ -8,8 +8,8 @@
 #include <sstream>
 
 #include "awkward_trainers.hpp"
-#include "cluster/fixtures.hpp"
-#include "cluster/hosts.hpp"
+#include "device_trainers.hpp"
+#include "fixture.hpp"
 #include "manual_loops.hpp"
 #include "support/tools.hpp"
 #include "trainers.hpp"
@@ -17,31 +17,11 @@
 namespace limber::test {
 namespace {
 
-using Trainer = std::function<void(Job&)>;
-
-class Torch : public ClusterTest {
- protected:
-  /// With `hosts`, the last rank is on a node of its own.
-  Cluster start(int replicas, const Trainer& trainer, const Hosts* hosts = nullptr) {
-    return {replicas, directory, [&](int rank) {
-              if (hosts != nullptr) hosts->enter(rank + 1 == replicas ? 1 : 0);
-              torch::set_num_threads(1);
-              torch::manual_seed(rank);  // it is random by default
-              return run([&](Job& job) {
-                EXPECT_EQ(job.group().num_nodes(), hosts == nullptr ? 1 : 2);
-                trainer(job);
-              });
-            }};
-  }
-
-  /// Runs the job to its end, returns what rank 0 printed, and clears the directory.
-  std::string finish(int replicas, const Trainer& trainer, const Hosts* hosts = nullptr) {
-    Cluster job = start(replicas, trainer, hosts);
-    EXPECT_TRUE(job.all_exit_with(0));
-    std::filesystem::remove_all(directory);
-    return job[0].out();
-  }
-};
+INSTANTIATE_TEST_SUITE_P(On, Torch,
+                         testing::Values(Backend::kCpu, Backend::kStandIn, Backend::kDevice),
+                         name_of_backend);
+INSTANTIATE_TEST_SUITE_P(On, TorchGpu, testing::Values(Backend::kStandIn, Backend::kDevice),
+                         name_of_backend);
 
 Trainer matching_plain(bool overlap) {
   return [=](Job& job) { expect_plain_results(job, {.bucket_bytes = 256, .overlap = overlap}); };
@@ -59,7 +39,7 @@ void print_adam_gain(Job& job) {
 struct Line {
   explicit Line(Job& job, std::int64_t outputs = 2)
       : net(kFeatures, outputs),
-        model(job, "line", *net, sgd),
+        model(job, "line", placed(*net), sgd),
         train(job, "train", data, {.batch_size = kBatch}) {}
 
   nn::Linear net;
@@ -69,7 +49,7 @@ struct Line {
   DataLoader<decltype(data)> train;
 };
 
-TEST_F(Torch, MatchesPlainLibTorchOnOneNode) {
+TEST_P(Torch, MatchesPlainLibTorchOnOneNode) {
   finish(1, matching_plain(false));
   for (const int replicas : {2, 3}) {
     const std::string without_overlap = finish(replicas, matching_plain(false));
@@ -77,7 +57,7 @@ TEST_F(Torch, MatchesPlainLibTorchOnOneNode) {
   }
 }
 
-TEST_F(Torch, MatchesPlainLibTorchAcrossTwoNodes) {
+TEST_F(TorchCpu, MatchesPlainLibTorchAcrossTwoNodes) {
   LIMBER_NEEDS(can_make_namespaces(), "iproute2, and root to make namespaces");
   const Hosts hosts(2);
   for (const int replicas : {2, 3}) finish(replicas, matching_plain(true), &hosts);
@@ -86,7 +66,7 @@ TEST_F(Torch, MatchesPlainLibTorchAcrossTwoNodes) {
               1e-3);
 }
 
-TEST_F(Torch, ReducesABucketWhileBackwardRunsButOnlyInTheLastMicroBatch) {
+TEST_F(TorchCpu, ReducesABucketWhileBackwardRunsButOnlyInTheLastMicroBatch) {
   finish(2, [](Job& job) {
     nn::Linear first(kFeatures, 4), last(4, 1);
     nn::Sequential net(first, last);
@@ -110,7 +90,7 @@ TEST_F(Torch, ReducesABucketWhileBackwardRunsButOnlyInTheLastMicroBatch) {
   });
 }
 
-TEST_F(Torch, ResumesAGanBitForBitWithEachOptimizer) {
+TEST_P(Torch, ResumesAGanBitForBitWithEachOptimizer) {
   for (const std::string kind : kOptimizers) {
     const std::string unbroken = finish(2, gan(kind));
     EXPECT_THAT(unbroken, HasSubstr("hash"));
@@ -126,7 +106,7 @@ TEST_F(Torch, ResumesAGanBitForBitWithEachOptimizer) {
   }
 }
 
-TEST_F(Torch, ASurvivorOfAPeerLostInBackwardSavesTheLastWholeStep) {
+TEST_P(Torch, ASurvivorOfAPeerLostInBackwardSavesTheLastWholeStep) {
   const std::string unbroken = finish(2, gan("Adam"));
   const auto dying = [arrived = directory / "arrived"](Job& job) {
     train_gan(job, "Adam", [&](std::int64_t step) {
@@ -144,38 +124,42 @@ TEST_F(Torch, ASurvivorOfAPeerLostInBackwardSavesTheLastWholeStep) {
   EXPECT_EQ(finish(2, gan("Adam")), unbroken);
 }
 
-TEST_F(Torch, WeighsTokensAndResumesAtAnotherSize) {
+TEST_P(Torch, WeighsTokensAndResumesAtAnotherSize) {
+  const bool sparse = GetParam() != Backend::kStandIn;  // which has no sparse tensors
   for (const auto& [replicas, last_step] : {std::pair(3, 3), std::pair(1, 6)}) {
-    const auto stopping = [stop_at = last_step](Job& job) { train_on_tokens(job, stop_at); };
+    const auto stopping = [=, stop_at = last_step](Job& job) {
+      train_on_tokens(job, stop_at, sparse);
+    };
     ASSERT_TRUE(start(replicas, stopping).all_exit_with(exit_code::kStopped));
   }
-  finish(2, [](Job& job) { train_on_tokens(job, 0); });
+  finish(2, [=](Job& job) { train_on_tokens(job, 0, sparse); });
 }
 
-TEST_F(Torch, AStepWhoseBackwardThrewCannotGoOnButItsPassCan) {
+TEST_P(Torch, AStepWhoseBackwardThrewCannotGoOnButItsPassCan) {
   const std::string unbroken = finish(2, [](Job& job) { train_past_a_throw(job, false, 0); });
   for (const bool overlap : {false, true}) {
     EXPECT_EQ(finish(2, [=](Job& job) { train_past_a_throw(job, overlap, 2); }), unbroken);
   }
 }
 
-TEST_F(Torch, NothingThatAnUpdateCanReadDiffersBetweenRanks) {
+TEST_P(Torch, NothingThatAnUpdateCanReadDiffersBetweenRanks) {
   finish(3, expect_equal_updates);
 }
 
-TEST_F(Torch, RefusesGradientsThatItCouldNotReduce) {
+TEST_P(Torch, RefusesGradientsThatItCouldNotReduce) {
   finish(2, expect_refused_gradients);
 }
 
-TEST_F(Torch, BuffersMoveOnceAStepByTheWholeBatchAndNotInASkippedStep) {
+TEST_P(Torch, BuffersMoveOnceAStepByTheWholeBatchAndNotInASkippedStep) {
   finish(3, [](Job& job) {
     constexpr std::int64_t kHuge = (std::int64_t{1} << 60) + 1;
     nn::BatchNorm1d net(kFeatures), plain(kFeatures);
     const Tensor mask = net->register_buffer("mask", torch::full({2}, -INFINITY));
     const Tensor unset = net->register_buffer("unset", torch::full({1}, NAN));
     const Tensor huge = net->register_buffer("huge", torch::full({1}, kHuge, torch::kLong));
+    placed(*plain);
     optim::SGD sgd(net->parameters(), 0.1);
-    TorchModel model(job, "net", *net, sgd);
+    TorchModel model(job, "net", placed(*net), sgd);
     Rows rows(4 * 25);
     TorchDataset data(rows.stacked());
     DataLoader train(job, "train", data,
@@ -197,7 +181,7 @@ TEST_F(Torch, BuffersMoveOnceAStepByTheWholeBatchAndNotInASkippedStep) {
 }
 
 // Adam takes the same steps whatever a layer's gradient is multiplied by.
-TEST_F(Torch, NoiseIsMeasuredAsAdamSeesIt) {
+TEST_P(Torch, NoiseIsMeasuredAsAdamSeesIt) {
   const std::string shared = finish(2, [](Job& job) {
     const double gain = adam_gain(job, 1, true);
     EXPECT_NEAR(adam_gain(job, 1024, true), gain, 1e-3);
@@ -208,12 +192,14 @@ TEST_F(Torch, NoiseIsMeasuredAsAdamSeesIt) {
   EXPECT_NEAR(std::stod(shared), std::stod(finish(1, print_adam_gain)), 1e-3);
 }
 
-TEST_F(Torch, TwoModelsShareAStepUnderAutocast) {
+TEST_P(Torch, TwoModelsShareAStepUnderAutocast) {
   finish(2, [](Job& job) {
     const auto make = [] {
       torch::manual_seed(0);
       nn::Linear first(kFeatures, 16);
-      return nn::Sequential(first, nn::Linear(16, 2));
+      nn::Sequential made(first, nn::Linear(16, 2));
+      placed(*made);
+      return made;
     };
     auto net = make(), plain = make();
     optim::SGD lower(net[0]->parameters(), 0.1), upper(net[1]->parameters(), 0.1);
@@ -224,7 +210,9 @@ TEST_F(Torch, TwoModelsShareAStepUnderAutocast) {
     DataLoader train(job, "train", data,
                      {.batch_size = kBatch, .max_local_batch_size = 6, .shuffle = false});
 
-    at::autocast::set_autocast_enabled(at::kCPU, true);  // left on, so that stale casts would show
+    at::autocast::set_autocast_dtype(device.type(), at::kBFloat16);
+    at::autocast::set_autocast_enabled(device.type(),
+                                       true);  // left on, so that stale casts would show
     for (auto& step : train) {
       const Tensor outputs = net->forward(step.batch().data);
       EXPECT_EQ(outputs.scalar_type(), at::kBFloat16);
@@ -233,7 +221,7 @@ TEST_F(Torch, TwoModelsShareAStepUnderAutocast) {
       encoder.update(step);
       decoder.update(step);
     }
-    at::autocast::set_autocast_enabled(at::kCPU, false);
+    at::autocast::set_autocast_enabled(device.type(), false);
 
     for (std::int64_t at = 0; at < 20 * kBatch; at += kBatch) {
       whole.zero_grad();
@@ -247,11 +235,11 @@ TEST_F(Torch, TwoModelsShareAStepUnderAutocast) {
   });
 }
 
-TEST_F(Torch, RefusesMisuseAndCarriesOn) {
+TEST_P(Torch, RefusesMisuseAndCarriesOn) {
   finish(2, [](Job& job) {
     Line line(job);
     nn::Linear other(2, 2);
-    other->to(torch::kDouble);
+    other->to(device, torch::kDouble);
     optim::SGD of_doubles(other->parameters(), 0.1), second(line.net->parameters(), 0.1);
     optim::Adagrad adagrad(other->parameters());
     EXPECT_THAT([&] { TorchModel(job, "a", *other, adagrad); }, refusal("Adagrad, but must be"));
@@ -275,7 +263,7 @@ TEST_F(Torch, RefusesMisuseAndCarriesOn) {
   });
 }
 
-TEST_F(Torch, ACheckpointOfAnotherShapeIsRefusedAndKept) {
+TEST_P(Torch, ACheckpointOfAnotherShapeIsRefusedAndKept) {
   const auto with_outputs = [](std::int64_t outputs) {
     return [=](Job& job) {
       Line line(job, outputs);
@@ -293,7 +281,50 @@ TEST_F(Torch, ACheckpointOfAnotherShapeIsRefusedAndKept) {
   EXPECT_EQ(saved().step, 2);
 }
 
-TEST_F(Torch, TheExampleLearns) {
+TEST_P(TorchGpu, ReducesGradientsThatAnotherStreamProduces) {
+  const auto racing = [](Job& job) {
+    if (GetParam() == Backend::kStandIn) stand_in().eager_kernels = true;
+    expect_side_stream_results(job);
+  };
+  for (const int replicas : {1, 2}) finish(replicas, racing);
+}
+
+TEST_P(TorchGpu, UpdatesAllParametersAtOnceAsLibTorchDoesInTurn) {
+  finish(1, expect_fused_updates);
+}
+
+TEST_P(TorchGpu, TrainsParametersOfBfloat16BesideFloats) {
+  finish(2, expect_mixed_types_to_learn);
+}
+
+TEST_P(TorchGpu, MeasuresTheNoiseThatTheCpuDoes) {
+  const double on_gpu = std::stod(finish(2, print_adam_gain));
+  const auto on_cpu = [](Job& job) {
+    device = at::kCPU;
+    print_adam_gain(job);
+  };
+  EXPECT_NEAR(on_gpu, std::stod(finish(1, on_cpu)), 1e-3);
+}
+
+TEST_F(TorchStandIn, CallsNcclOnceFor32MiBAndLeavesTheRnnStateAlone) {
+  finish(2, [](Job& job) {
+    nn::Module net;
+    for (const char* name : {"a", "b", "c", "d", "e"}) {
+      net.register_parameter(name, torch::zeros({2 << 20}, device));
+    }
+    optim::SGD sgd(net.parameters(), 0.1);
+    TorchModel model(job, "net", net, sgd);
+    const int resets = stand_in().rnn_state_resets;
+    StepDriver driver(job, "train", {.batch_size = 2});
+    for (Step& step : driver.micro_batches(driver.begin_step().value())) {
+      EXPECT_TRUE(model.backward(step, net.parameters().front().sum()));
+    }
+    EXPECT_EQ(stand_in().sums, 2 + 1) << "for 40 MiB, with the tally";
+    EXPECT_EQ(stand_in().rnn_state_resets, resets);
+  });
+}
+
+TEST_F(TorchCpu, TheExampleLearns) {
   LIMBER_NEEDS(std::filesystem::exists("/usr/share/datasets/fashion-mnist") &&
                    std::filesystem::exists(program("fashion_conv")),
                "the examples, and the package dataset-fashion-mnist");
@@ -306,7 +337,7 @@ TEST_F(Torch, TheExampleLearns) {
   EXPECT_GT(std::stod(out.substr(out.find(last) + last.size())), 0.72);
 }
 
-TEST_F(Torch, BothLoopsOfTheManualLearn) {
+TEST_F(TorchCpu, BothLoopsOfTheManualLearn) {
   finish(2, [](Job& job) {
     Rows rows(320);
     nn::Sequential plain(nn::Linear(kFeatures, 2)), elastic(nn::Linear(kFeatures, 2));

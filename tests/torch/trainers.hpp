@@ -106,7 +106,7 @@ inline double adam_gain(Job& job, double emphasis, bool precondition) {
   nn::Sequential net(noisy, steady);
   optim::Adam adam(net->parameters(), optim::AdamOptions(1e-3).eps(0));
   const std::string name = fmt::format("{} {}", emphasis, precondition);
-  TorchModel model(job, name, *net, adam, {.precondition_noise = precondition});
+  TorchModel model(job, name, placed(*net), adam, {.precondition_noise = precondition});
   TorchDataset data(Rows(20 * kBatch).stacked());
   DataLoader train(job, name, data,
                    {.batch_size = kBatch,
@@ -142,8 +142,8 @@ inline void train_gan(Job& job, const std::string& kind, const MidBackward& mid_
   const auto generator_optimizer = make_optimizer(kind, *generator, kRate);
   const auto critic_optimizer = make_optimizer(kind, *critic, kRate);
   optim::StepLR scheduler(*critic_optimizer, 3, 0.9);
-  TorchModel generating(job, "generator", *generator, *generator_optimizer);
-  TorchModel judging(job, "critic", *critic, *critic_optimizer,
+  TorchModel generating(job, "generator", placed(*generator), *generator_optimizer);
+  TorchModel judging(job, "critic", placed(*critic), *critic_optimizer,
                      {.scheduler = &scheduler, .bucket_bytes = 64, .overlap = true});
   TorchDataset data(Rows(10 * kBatch, 0.1).stacked());
   DataLoader train(job, "train", data,
@@ -154,8 +154,8 @@ inline void train_gan(Job& job, const std::string& kind, const MidBackward& mid_
   for ([[maybe_unused]] const int epoch : job.epochs(3)) {
     for (auto& step : train) {
       generator->parameters().front().requires_grad_(step.number() > 4);
-      EXPECT_EQ(at::globalContext().defaultGenerator(at::kCPU).current_seed(), step.seed());
-      const Tensor fake = generator->forward(step.batch().data + torch::randn(kFeatures));
+      EXPECT_EQ(at::globalContext().defaultGenerator(device).current_seed(), step.seed());
+      const Tensor fake = generator->forward(step.batch().data + torch::randn(kFeatures, device));
       if (step.number() % 2 == 0) {
         const Tensor loss = torch::softplus(-critic->forward(fake)).mean();
         if (generating.backward(step, loss)) generating.update(step);

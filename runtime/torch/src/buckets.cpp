@@ -1,5 +1,7 @@
 #include "buckets.hpp"
 
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -14,9 +16,32 @@ namespace {
 
 namespace autograd = torch::autograd;
 
-constexpr std::int64_t kAlignment = 32;  // elements
 // Any weighted mean of it is above 0, in bfloat16 too, and its square adds nothing to a norm.
 constexpr float kUsed = 0x1p-80F;
+
+std::int64_t aligned(std::int64_t size) {
+  return divide_up(size, Buckets::kAlignment) * Buckets::kAlignment;
+}
+
+// Autograd calls a hook on the stream of the forward operation, but reductions follow the default
+// stream. This puts that one behind the hook's work so far, and makes it current for a scope.
+class OnDefaultStream {
+ public:
+  explicit OnDefaultStream(at::Device device) {
+    if (device.is_cpu()) return;
+    const c10::impl::VirtualGuardImpl streams(device.type());
+    const c10::Stream producer = streams.getStream(device);
+    const c10::Stream reduced = streams.getDefaultStream(device);
+    if (producer == reduced) return;
+    c10::Event produced(device.type());
+    produced.record(producer);
+    produced.block(reduced);
+    guard_.reset_stream(reduced);
+  }
+
+ private:
+  c10::OptionalStreamGuard guard_;
+};
 
 }  // namespace
 
@@ -43,7 +68,7 @@ Buckets::Buckets(Job& job, std::vector<at::Tensor> parameters, std::size_t bucke
     for (const at::Tensor& parameter : std::views::reverse(parameters_)) {
       if (parameter.scalar_type() != type) continue;
       slots.push_back({.parameter = parameter, .offset = size});
-      size += divide_up(parameter.numel(), kAlignment) * kAlignment;
+      size += aligned(parameter.numel());
       if (size * c10::elementSize(type) >= bucket_bytes) {
         add_bucket(job, std::exchange(slots, {}), std::exchange(size, 0));
       }
@@ -77,8 +102,10 @@ void Buckets::add_bucket(Job& job, std::vector<Slot> slots, std::int64_t size) {
                      : part.view(parameter.sizes()))
                     .variable_data();
   }
-  Bucket& bucket = buckets_.emplace_back(
-      Bucket{.flat = flat, .slots = std::move(slots), .marks = flat.tensor.slice(0, size)});
+  Bucket& bucket = buckets_.emplace_back(Bucket{.flat = flat,
+                                                .slots = std::move(slots),
+                                                .marks = flat.tensor.slice(0, size),
+                                                .offset = padded_size()});
   if (first.is_cuda()) return;
   std::unique_ptr<GradientBuffer>& buffer = core_of(*flat.gradients).buffer;
   auto early = std::make_unique<EarlyBuffer>(core_.plane, std::move(buffer));
@@ -94,19 +121,26 @@ bool Buckets::is_taken(const at::Tensor& parameter) {
   return autograd::impl::post_acc_grad_hooks(parameter) != nullptr;
 }
 
-std::span<float> Buckets::norm_factors(const at::Tensor& parameter) {
-  if (norm_factors_.empty()) {
-    for (Bucket& bucket : buckets_) {
-      bucket.norm_factors.resize(bucket.flat.gradients->size());
-      bucket.host_buffer->weigh_norms(bucket.norm_factors);
-      for (const Slot& slot : bucket.slots) {
-        norm_factors_[slot.parameter.unsafeGetTensorImpl()] =
-            std::span(bucket.norm_factors).subspan(slot.offset, slot.view.numel());
-      }
-    }
+std::vector<Buckets::Extent> Buckets::extents() const {
+  std::vector<Extent> found;
+  for (const Bucket& bucket : buckets_) {
+    for (const Slot& slot : bucket.slots)
+      found.push_back({slot.parameter, bucket.offset + slot.offset});
   }
-  const auto found = norm_factors_.find(parameter.unsafeGetTensorImpl());
-  return found == norm_factors_.end() ? std::span<float>() : found->second;
+  return found;
+}
+
+std::int64_t Buckets::padded_size() const {
+  if (buckets_.empty()) return 0;
+  return buckets_.back().offset + aligned(buckets_.back().flat.tensor.numel());
+}
+
+void Buckets::weigh_norms(std::span<const float> factors) {
+  for (const Bucket& bucket : buckets_) {
+    Gradients& gradients = *bucket.flat.gradients;
+    core_of(gradients).buffer->weigh_norms(
+        factors.empty() ? factors : factors.subspan(bucket.offset, gradients.size()));
+  }
 }
 
 void Buckets::Slot::adopt_gradient() const {
@@ -142,6 +176,7 @@ void Buckets::note_gradient(std::size_t bucket, std::size_t slot) {
   }
   Slot& arrival = buckets_[bucket].slots[slot];
   arrival.adopt_gradient();
+  const OnDefaultStream ordered(arrival.view.device());
   if (!overlap_weight_ || std::exchange(arrival.arrived, true)) return;
   ++buckets_[bucket].arrivals;
   start_complete_buckets();

@@ -2,7 +2,6 @@
 
 #include <optional>
 #include <span>
-#include <unordered_map>
 #include <vector>
 
 #include "early_reduction.hpp"
@@ -18,6 +17,15 @@ struct JobCore;
 /// its view, as after zero_grad(), is moved there. So nothing is zeroed in the usual case.
 class Buckets {
  public:
+  /// Each gradient starts at a multiple of this many elements.
+  static constexpr std::int64_t kAlignment = 32;
+
+  /// Where a parameter's gradient starts, if the buckets are laid end to end.
+  struct Extent {
+    at::Tensor parameter;
+    std::int64_t offset = 0;
+  };
+
   /// Collective. The parameters are distinct and on one device. They are laid out last to first,
   /// the order in which a backward pass tends to reach them.
   Buckets(Job& job, std::vector<at::Tensor> parameters, std::size_t bucket_bytes);
@@ -29,9 +37,11 @@ class Buckets {
   /// Whether some Buckets hold it.
   static bool is_taken(const at::Tensor& parameter);
 
-  /// On the host: what the parameter's squares count by in the norms, in its gradient's layout.
-  /// Empty if it is not held. From the first call on, all factors are 0 until they are set.
-  [[nodiscard]] std::span<float> norm_factors(const at::Tensor& parameter);
+  [[nodiscard]] std::vector<Extent> extents() const;
+  /// Of the buckets end to end, each padded to kAlignment.
+  [[nodiscard]] std::int64_t padded_size() const;
+  /// As GradientBuffer::weigh_norms, with padded_size() factors or none.
+  void weigh_norms(std::span<const float> factors);
 
   /// While it lives, buckets start their reductions in order, as a backward pass completes them.
   class Overlap {
@@ -68,7 +78,7 @@ class Buckets {
     std::vector<Slot> slots;
     at::Tensor marks;  // follow the gradients; one for each slot, which is not 0 if it is used
     EarlyBuffer* host_buffer = nullptr;
-    std::vector<float> norm_factors;
+    std::int64_t offset = 0;
     std::size_t arrivals = 0;
 
     [[nodiscard]] bool all_used() const;
@@ -82,7 +92,6 @@ class Buckets {
   JobCore& core_;
   std::vector<at::Tensor> parameters_;
   std::vector<Bucket> buckets_;
-  std::unordered_map<const void*, std::span<float>> norm_factors_;  // by parameter
   std::optional<double> overlap_weight_;
   std::size_t started_ = 0;
   ReductionThread thread_;

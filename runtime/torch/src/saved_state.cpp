@@ -10,7 +10,7 @@
 
 #include <unordered_set>
 
-#include "preconditioner.hpp"
+#include "fused_update.hpp"
 #include "tensors.hpp"
 
 namespace limber {
@@ -64,10 +64,13 @@ struct AdamLikeKind {
   static auto fields(State& state) {
     return std::tie(state.step(), state.exp_avg(), state.exp_avg_sq(), state.max_exp_avg_sq());
   }
-  static std::pair<at::Tensor, SecondMoment> moment(State& state, optim::OptimizerOptions& any) {
+  static SecondMoment moment(State& state, optim::OptimizerOptions& any) {
     const auto& options = static_cast<Options&>(any);
-    return {state.max_exp_avg_sq().defined() ? state.max_exp_avg_sq() : state.exp_avg_sq(),
-            {.updates = state.step(), .decay = get<1>(options.betas()), .epsilon = options.eps()}};
+    return {
+        .values = state.max_exp_avg_sq().defined() ? state.max_exp_avg_sq() : state.exp_avg_sq(),
+        .updates = state.step(),
+        .decay = get<1>(options.betas()),
+        .epsilon = options.eps()};
   }
 };
 
@@ -77,10 +80,12 @@ struct RmsPropKind {
   static auto fields(State& state) {
     return std::tie(state.step(), state.square_avg(), state.momentum_buffer(), state.grad_avg());
   }
-  static std::pair<at::Tensor, SecondMoment> moment(State& state, optim::OptimizerOptions& any) {
+  static SecondMoment moment(State& state, optim::OptimizerOptions& any) {
     const auto& options = static_cast<optim::RMSpropOptions&>(any);
-    return {state.square_avg(),
-            {.updates = state.step(), .decay = options.alpha(), .epsilon = options.eps()}};
+    return {.values = state.square_avg(),
+            .updates = state.step(),
+            .decay = options.alpha(),
+            .epsilon = options.eps()};
   }
 };
 
@@ -217,7 +222,7 @@ void OptimizerState::clear_gradients() const {
   }
 }
 
-void OptimizerState::step(double lr_factor) const {
+void OptimizerState::step(double lr_factor, bool fuse) const {
   std::vector<optim::OptimizerParamGroup>& groups = optimizer_.param_groups();
   std::vector<double> rates;
   for (optim::OptimizerParamGroup& group : groups) {
@@ -227,30 +232,27 @@ void OptimizerState::step(double lr_factor) const {
     for (std::size_t at = 0; at < rates.size(); ++at) groups[at].options().set_lr(rates[at]);
   });
   const PlainArithmetic plain;
-  optimizer_.step();
+  if (!fuse || !try_fused_step(optimizer_)) optimizer_.step();
 }
 
 bool OptimizerState::has_second_moment() const {
   return dynamic_cast<optim::SGD*>(&optimizer_) == nullptr;
 }
 
-void OptimizerState::fill_norm_factors(
-    const std::function<std::span<float>(const at::Tensor&)>& factors_of) const {
+std::vector<SecondMoment> OptimizerState::second_moments() const {
+  std::vector<SecondMoment> moments;
   with_kind_of(optimizer_, [&]<class Kind>(Kind /*kind*/) {
     if constexpr (!std::same_as<Kind, SgdKind>) {
       for (optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
         for (const at::Tensor& parameter : group.params()) {
-          const std::span<float> factors = factors_of(parameter);
           auto* state = state_of<Kind>(optimizer_, parameter);
-          if (factors.empty() || state == nullptr) continue;
-          auto [values, moment] = Kind::moment(*state, group.options());
-          // The optimizer made it dense, in the parameter's layout, as the gradient is.
-          moment.values = {values.template const_data_ptr<float>(), factors.size()};
-          limber::fill_norm_factors(moment, factors);
+          if (state == nullptr) continue;
+          moments.emplace_back(Kind::moment(*state, group.options())).parameter = parameter;
         }
       }
     }
   });
+  return moments;
 }
 
 std::string OptimizerState::outline() const {

@@ -2,14 +2,13 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <functional>
 #include <iosfwd>
-#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "limber/torch.hpp"
+#include "preconditioner.hpp"
 
 namespace limber {
 
@@ -46,13 +45,13 @@ class OptimizerState {
   /// Those that require a gradient now, each once.
   [[nodiscard]] std::vector<at::Tensor> trainable() const;
   void clear_gradients() const;
-  /// Steps the optimizer with its learning rates multiplied, and puts them back.
-  void step(double lr_factor) const;
+  /// Steps the optimizer with its learning rates multiplied, and puts them back. `fuse` lets the
+  /// result differ from LibTorch's own by rounding.
+  void step(double lr_factor, bool fuse) const;
 
   [[nodiscard]] bool has_second_moment() const;
-  /// On the host: sets the factors for the norms of each parameter that has any.
-  void fill_norm_factors(
-      const std::function<std::span<float>(const at::Tensor&)>& factors_of) const;
+  /// Of the parameters that have been updated.
+  [[nodiscard]] std::vector<SecondMoment> second_moments() const;
 
   void save(std::ostream& out) const;
   void load(std::istream& in);

@@ -8,6 +8,7 @@
 #include "job_core.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/torch.hpp"
+#include "preconditioner.hpp"
 #include "sampler.hpp"
 #include "saved_state.hpp"
 #include "shared_buffers.hpp"
@@ -20,10 +21,15 @@ TORCH_API void clear_cache();
 namespace limber {
 namespace {
 
+// Each call of NCCL is dear.
+constexpr std::size_t kGpuBucketBytes = std::size_t{32} << 20;
+
 void seed_generator(at::Device device, std::uint64_t seed) {
   at::Generator generator = at::globalContext().defaultGenerator(device);
   const std::scoped_lock lock(generator.mutex());
-  generator.set_current_seed(seed);
+  // The alias shares a GPU generator's state. Seeding the generator itself would also make cuDNN
+  // rebuild its RNN dropout state in every micro-batch.
+  (device.is_cuda() ? generator.graphsafe_get_state() : generator).set_current_seed(seed);
 }
 
 // The host or this rank's GPU.
@@ -48,15 +54,16 @@ class TorchModel::Impl final : public StepCompanion {
       : job_(job),
         core_(core_of(job)),
         name_(name),
-        bucket_bytes_(options.bucket_bytes),
         module_(job, module, optimizer),
         optimizer_(job, optimizer, options.scheduler),
         parameters_(module_.parameters()),
         device_(device_of(job, name, module_)),
+        bucket_bytes_(device_.is_cuda() && options.bucket_bytes == TorchOptions().bucket_bytes
+                          ? kGpuBucketBytes
+                          : options.bucket_bytes),
         overlaps_(options.overlap.value_or(
             device_.is_cuda() || reduction_thread_pays(core_.plane, at::get_num_threads()))),
-        preconditions_(options.precondition_noise && device_.is_cpu() &&
-                       optimizer_.has_second_moment()),
+        preconditions_(options.precondition_noise && optimizer_.has_second_moment()),
         saved_module_(job.track(name, module_)),
         saved_optimizer_(job.track(name + ".optimizer", optimizer_)) {
     if (const auto buffers = module_.buffers(); !buffers.empty()) {
@@ -128,10 +135,12 @@ class TorchModel::Impl final : public StepCompanion {
     if (!buckets_) {
       throw UsageError(fmt::format("no parameter of model \"{}\" requires a gradient", name_));
     }
-    if (preconditions_) {
-      optimizer_.fill_norm_factors(
-          [this](const at::Tensor& parameter) { return buckets_->norm_factors(parameter); });
-    }
+    if (!preconditioner_) return;
+    // A step in one piece says nothing about the noise.
+    const StepLayout& layout = driver_->layout();
+    layout.replicas* layout.split.micro_batches > 1
+        ? preconditioner_->apply(optimizer_.second_moments())
+        : preconditioner_->suspend();
   }
 
   void update(const Step& step) {
@@ -142,7 +151,7 @@ class TorchModel::Impl final : public StepCompanion {
                       name_));
     }
     stage_ = Stage::kIdle;
-    optimizer_.step(step.lr_factor());
+    optimizer_.step(step.lr_factor(), /*fuse=*/device_.is_cuda());
     at::autocast::clear_cache();  // its copies of the weights are stale
   }
 
@@ -153,6 +162,7 @@ class TorchModel::Impl final : public StepCompanion {
   void lay_out_gradients() {
     std::vector<at::Tensor> parameters = optimizer_.trainable();
     if (buckets_ && buckets_->holds_exactly(parameters)) return;
+    preconditioner_.reset();
     buckets_.reset();
     if (parameters.empty()) return;
     for (const auto& [name, tensor] : module_.tensors()) {
@@ -160,6 +170,7 @@ class TorchModel::Impl final : public StepCompanion {
       if (std::ranges::any_of(parameters, is_it)) check_parameter(name, tensor);
     }
     buckets_.emplace(job_, std::move(parameters), bucket_bytes_);
+    if (preconditions_) preconditioner_.emplace(*buckets_, device_);
   }
 
   void check_parameter(const std::string& name, const at::Tensor& parameter) const {
@@ -219,17 +230,18 @@ class TorchModel::Impl final : public StepCompanion {
   Job& job_;
   JobCore& core_;
   std::string name_;
-  std::size_t bucket_bytes_;
   ModuleState module_;
   OptimizerState optimizer_;
   std::vector<at::Tensor> parameters_;
   at::Device device_;
+  std::size_t bucket_bytes_;
   bool overlaps_;
   bool preconditions_;
   Tracked saved_module_;
   Tracked saved_optimizer_;
   std::optional<SharedBuffers> buffers_;
   std::optional<Buckets> buckets_;
+  std::optional<Preconditioner> preconditioner_;
   const Driver* driver_ = nullptr;  // of the current micro-batch
   Stage stage_ = Stage::kIdle;
 };

@@ -34,7 +34,7 @@ namespace limber {
 struct TorchOptions {
   /// Its count of steps is then saved with the optimizer. It must outlive the TorchModel.
   torch::optim::LRScheduler* scheduler = nullptr;
-  /// A bucket of gradients is closed once it holds this much.
+  /// A bucket of gradients is closed once it holds this much. On a GPU, the default means 32 MiB.
   std::size_t bucket_bytes = std::size_t{4} << 20;
   /// Whether buckets are reduced while backward still runs. Unset, it is on for a GPU, across
   /// nodes, and on a node with a spare core for each rank. It never changes the result.
