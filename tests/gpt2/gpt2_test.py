@@ -15,7 +15,8 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
-from check_fine_tuning import (
+from check_fine_tuning import library_loss, loss_of, random_model, sequences_of
+from preemption import (
     LOSS_TOLERANCE,
     NO_DROPOUT,
     STOPPED,
@@ -23,9 +24,6 @@ from check_fine_tuning import (
     Training,
     inspect,
     last_line,
-    library_loss,
-    loss_of,
-    random_model,
     run,
     write_tokens,
 )
@@ -140,10 +138,10 @@ class FineTuning(Gpt2Test):
             for group in adamw.param_groups:
                 group["lr"] = peak * min(1, (step + 1) / (0.05 * steps)) * (1 - step / steps)
             adamw.zero_grad()
-            loss_of(model, self.training.sequences()).backward()
+            loss_of(model, sequences_of(self.training)).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
             adamw.step()
-        wanted = loss_of(model, self.training.sequences()).item()
+        wanted = loss_of(model, sequences_of(self.training)).item()
 
         # With the whole file in each step, the order does not matter.
         training = replace(self.training, epochs=steps, batch_size=SEQUENCES, learning_rate=peak)
