@@ -16,7 +16,8 @@ endfunction()
 # Declares limber::<name> from the calling folder's include/ and src/.
 function(limber_add_library name)
   cmake_parse_arguments(arg "" "" "PUBLIC;PRIVATE" ${ARGN})
-  file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS src/*.cpp src/*/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "/src/cuda/[^/]*$") # that room adds its own, given a toolkit
   add_library(limber_${name} STATIC ${sources})
   add_library(limber::${name} ALIAS limber_${name})
   set_target_properties(limber_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON EXPORT_NAME ${name})
