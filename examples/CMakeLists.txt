@@ -27,6 +27,11 @@ limber_add_program(stream SOURCES stream/main.cpp LINK limber::limber)
 limber_add_program(char_lm SOURCES char_lm/main.cpp char_lm/corpus.cpp char_lm/model.cpp
                    LINK limber::limber CLI11::CLI11)
 
+limber_add_program(tutorial_plain SOURCES tutorial/plain.cpp)
+foreach(name elastic evaluated adaptive)
+  limber_add_program(tutorial_${name} SOURCES tutorial/${name}.cpp LINK limber::limber)
+endforeach()
+
 if(TARGET limber_cuda_headers)
   find_package(CUDAToolkit REQUIRED QUIET)
   if(TARGET CUDA::cublas)

@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include <cctype>
+#include <set>
 #include <sstream>
 #include <vector>
 
@@ -23,6 +25,7 @@ std::vector<fs::path> files_in(std::string_view folder, std::string_view extensi
 std::vector<fs::path> pages() {
   std::vector<fs::path> all = files_in("docs", ".md");
   all.push_back(source_path("README.md"));
+  all.push_back(source_path("CONTRIBUTING.md"));
   return all;
 }
 
@@ -43,6 +46,20 @@ std::string unindented(const std::string& code) {
   return result;
 }
 
+// The names under which GitHub lets a link point at a page's headings.
+std::set<std::string> anchors_of(const fs::path& page) {
+  std::set<std::string> anchors;
+  for (const std::string& heading : all_between(read_file(page), "\n##", "\n")) {
+    std::string anchor;
+    for (const unsigned char letter : heading.substr(heading.find(' ') + 1)) {
+      if (letter == ' ' || letter == '-') anchor += '-';
+      if (std::isalnum(letter) || letter == '_') anchor += static_cast<char>(std::tolower(letter));
+    }
+    anchors.insert(anchor);
+  }
+  return anchors;
+}
+
 TEST(Docs, ShowOnlyCodeThatIsCompiled) {
   std::string compiled;
   for (const char* folder : {"examples", "tests"}) {
@@ -58,17 +75,21 @@ TEST(Docs, ShowOnlyCodeThatIsCompiled) {
   EXPECT_GE(samples, 3);
 }
 
-TEST(Docs, LinkToFilesThatExistAndTheReadmeToEveryPage) {
+TEST(Docs, LinkToFilesAndHeadingsThatExistAndTheReadmeToEveryPage) {
   const std::string readme = read_file(source_path("README.md"));
   for (const fs::path& page : pages()) {
     for (const std::string& link : all_between(read_file(page), "](", ")")) {
       const bool lambda = link.empty() || link.find(' ') != std::string::npos;
       if (lambda || link.starts_with("https://")) continue;
-      EXPECT_TRUE(fs::exists(page.parent_path() / link.substr(0, link.find('#'))))
-          << page << " links to " << link;
+      const std::size_t hash = link.find('#');
+      const fs::path target = hash == 0 ? page : page.parent_path() / link.substr(0, hash);
+      EXPECT_TRUE(fs::exists(target)) << page << " links to " << link;
+      if (hash != std::string::npos) {
+        EXPECT_THAT(anchors_of(target), testing::Contains(link.substr(hash + 1))) << page;
+      }
     }
     if (page.filename() != "README.md") {
-      EXPECT_THAT(readme, testing::HasSubstr("(docs/" + page.filename().string()));
+      EXPECT_THAT(readme, testing::HasSubstr("(" + fs::relative(page, source_path(".")).string()));
     }
   }
 }
