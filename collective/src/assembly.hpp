@@ -4,7 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "limber/collective/internal/control_plane.hpp"
+#include "limber/base/internal/logger.hpp"
+#include "limber/collective/internal/roster.hpp"
 #include "transport.hpp"
 
 namespace limber {

@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <climits>
 
+#include "stall_detector.hpp"
+
 namespace limber {
 namespace {
 

@@ -4,6 +4,8 @@
 
 #include <bit>
 
+#include "limber/collective/group.hpp"
+
 namespace limber {
 namespace {
 

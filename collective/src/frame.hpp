@@ -5,7 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "limber/collective/internal/control_plane.hpp"
+#include "limber/collective/internal/group_options.hpp"
+#include "limber/collective/internal/operation_id.hpp"
 
 namespace limber {
 

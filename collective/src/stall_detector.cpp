@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "limber/collective/internal/reducer.hpp"
+#include "limber/collective/group.hpp"
 
 namespace limber {
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "frame.hpp"
 
@@ -36,6 +37,8 @@ class StallDetector {
   int size_;
   std::map<int, Wait> waits_;
 };
+
+inline constexpr std::string_view kReductionTag = "step.reduce";
 
 /// Begins with kReductionTag, and so agrees with the tag of a wait that does not know the buffer.
 std::string reduction_tag(std::uint32_t buffer_id);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "assembly.hpp"
+#include "limber/collective/internal/control_plane.hpp"
 #include "stall_detector.hpp"
 #include "transport.hpp"
 

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "limber/base/internal/check.hpp"
-#include "limber/collective/internal/reducer.hpp"
 #include "nccl_api.hpp"
+#include "stall_detector.hpp"
 
 namespace limber::cuda {
 namespace {

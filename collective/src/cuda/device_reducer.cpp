@@ -6,6 +6,8 @@
 #include <tuple>
 #include <utility>
 
+#include "stall_detector.hpp"
+
 namespace limber::cuda {
 
 // A reduction is a pass that weighs and NCCL's sum; then, once the round's tally is summed too, a

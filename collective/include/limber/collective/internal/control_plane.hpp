@@ -14,23 +14,10 @@
 #include "limber/base/internal/logger.hpp"
 #include "limber/collective/group.hpp"
 #include "limber/collective/internal/group_options.hpp"
+#include "limber/collective/internal/operation_id.hpp"
+#include "limber/collective/internal/roster.hpp"
 
 namespace limber {
-
-/// Operations are matched by their order within a lane; lanes are independent of each other.
-enum class Lane : std::uint8_t {
-  kCalls,      ///< Group's collectives.
-  kVotes,      ///< The exit flag, and the decisions that travel with it.
-  kGradients,  ///< The data plane, which is only watched here.
-};
-inline constexpr std::size_t kLaneCount = 3;
-
-struct OperationId {
-  Lane lane = Lane::kCalls;
-  std::uint64_t sequence = 0;  ///< From 1.
-
-  friend auto operator<=>(const OperationId&, const OperationId&) = default;
-};
 
 struct detail::Operation {
   OperationId id;
@@ -40,14 +27,6 @@ struct detail::Operation {
   Clock::time_point started;
   Clock::time_point finished;
   std::atomic<bool> done = false;
-};
-
-/// Who is in the group. The same on every rank.
-struct Roster {
-  std::uint64_t generation = 0;
-  std::vector<int> leaders;            ///< For each rank, the lowest rank of its node.
-  std::vector<std::string> addresses;  ///< For each rank, its address as other nodes reach it.
-  Timeouts timeouts;
 };
 
 class Tree;

@@ -3,13 +3,10 @@
 #include <cstdint>
 #include <memory>
 #include <span>
-#include <string_view>
 
 #include "limber/collective/internal/control_plane.hpp"
 
 namespace limber {
-
-inline constexpr std::string_view kReductionTag = "step.reduce";
 
 /// What a reduction learnt on the way. Every rank gets the same bits.
 struct Reduction {
