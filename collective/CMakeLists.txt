@@ -8,6 +8,5 @@ pkg_check_modules(limber_sodium REQUIRED IMPORTED_TARGET libsodium)
 limber_add_library(collective PUBLIC limber::base
                    PRIVATE Boost::headers gloo hwy::hwy nlohmann_json::nlohmann_json
                            PkgConfig::limber_sodium)
-# Highway includes blend.cpp again, by name, for each instruction set.
 target_include_directories(limber_collective PRIVATE src)
 add_subdirectory(src/cuda)

@@ -5,7 +5,7 @@
 #include <limits>
 #include <random>
 
-#include "blend.hpp"
+#include "host/weighted_sum.hpp"
 #include "limber/collective/internal/reducer.hpp"
 #include "support/cluster.hpp"
 

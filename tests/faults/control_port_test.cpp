@@ -7,10 +7,10 @@
 #include <sstream>
 
 #include "faults/fixture.hpp"
-#include "frame.hpp"
-#include "handshake.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/base/internal/descriptor.hpp"
+#include "link/frame.hpp"
+#include "link/handshake.hpp"
 
 namespace limber::test {
 namespace {

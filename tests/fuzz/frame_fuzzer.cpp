@@ -2,8 +2,8 @@
 
 #include <cstdlib>
 
-#include "frame.hpp"
-#include "handshake.hpp"
+#include "link/frame.hpp"
+#include "link/handshake.hpp"
 
 namespace {
 

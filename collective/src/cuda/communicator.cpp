@@ -3,9 +3,9 @@
 #include <cstdlib>
 #include <utility>
 
+#include "control/stall_detector.hpp"
 #include "limber/base/internal/check.hpp"
 #include "nccl_api.hpp"
-#include "stall_detector.hpp"
 
 namespace limber::cuda {
 namespace {

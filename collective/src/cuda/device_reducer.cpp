@@ -6,7 +6,7 @@
 #include <tuple>
 #include <utility>
 
-#include "stall_detector.hpp"
+#include "control/stall_detector.hpp"
 
 namespace limber::cuda {
 

@@ -8,10 +8,10 @@
 #include <variant>
 #include <vector>
 
-#include "assembly.hpp"
 #include "limber/collective/internal/control_plane.hpp"
+#include "link/transport.hpp"
+#include "rendezvous/assembly.hpp"
 #include "stall_detector.hpp"
-#include "transport.hpp"
 
 namespace limber {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "limber/collective/internal/group_options.hpp"
-#include "transport.hpp"
+#include "link/transport.hpp"
 
 namespace limber {
 

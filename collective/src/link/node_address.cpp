@@ -1,4 +1,4 @@
-#include "host.hpp"
+#include "node_address.hpp"
 
 #include <fmt/format.h>
 #include <ifaddrs.h>

@@ -1,4 +1,4 @@
-#include "board.hpp"
+#include "node_exchange.hpp"
 
 #include <linux/futex.h>
 #include <sched.h>
@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <climits>
 
-#include "stall_detector.hpp"
+#include "control/stall_detector.hpp"
 
 namespace limber {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "frame.hpp"
+#include "link/frame.hpp"
 
 namespace limber {
 

@@ -9,8 +9,8 @@
 #include <new>
 #include <set>
 
-#include "handshake.hpp"
 #include "limber/base/internal/check.hpp"
+#include "link/handshake.hpp"
 
 namespace limber {
 namespace {

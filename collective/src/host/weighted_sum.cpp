@@ -1,11 +1,11 @@
-#include "blend.hpp"
+#include "weighted_sum.hpp"
 
 #include <algorithm>
 #include <array>
 #include <numeric>
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "blend.cpp"
+#define HWY_TARGET_INCLUDE "host/weighted_sum.cpp"
 #include <hwy/foreach_target.h>  // must precede highway.h
 
 #include <hwy/highway.h>

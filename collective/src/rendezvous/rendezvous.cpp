@@ -2,9 +2,9 @@
 
 #include <nlohmann/json.hpp>
 
-#include "handshake.hpp"
-#include "host.hpp"
 #include "limber/base/internal/files.hpp"
+#include "link/handshake.hpp"
+#include "link/node_address.hpp"
 
 namespace limber {
 namespace {

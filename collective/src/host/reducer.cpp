@@ -6,11 +6,11 @@
 #include <cmath>
 #include <optional>
 
-#include "blend.hpp"
-#include "board.hpp"
+#include "control/stall_detector.hpp"
 #include "gloo_ring.hpp"
+#include "node_exchange.hpp"
 #include "shared_memory.hpp"
-#include "stall_detector.hpp"
+#include "weighted_sum.hpp"
 
 namespace limber {
 namespace {

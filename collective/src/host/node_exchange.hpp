@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <span>
 
-#include "blend.hpp"
 #include "limber/collective/internal/reducer.hpp"
 #include "shared_memory.hpp"
+#include "weighted_sum.hpp"
 
 namespace limber {
 

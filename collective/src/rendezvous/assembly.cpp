@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "handshake.hpp"
-#include "host.hpp"
+#include "link/handshake.hpp"
+#include "link/node_address.hpp"
 #include "rendezvous.hpp"
 
 namespace limber {

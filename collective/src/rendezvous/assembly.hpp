@@ -6,7 +6,7 @@
 
 #include "limber/base/internal/logger.hpp"
 #include "limber/collective/internal/roster.hpp"
-#include "transport.hpp"
+#include "link/transport.hpp"
 
 namespace limber {
 

@@ -17,7 +17,7 @@
 #include <filesystem>
 #include <map>
 
-#include "stall_detector.hpp"
+#include "control/stall_detector.hpp"
 
 namespace limber {
 namespace {
