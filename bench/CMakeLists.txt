@@ -5,7 +5,7 @@ find_package(MPI REQUIRED COMPONENTS CXX)
 find_package(Gloo REQUIRED)
 
 limber_add_program(checkpoint_bench SOURCES checkpoint_bench.cpp LINK limber::limber)
-limber_add_program(fit_bench SOURCES fit_bench.cpp LINK limber::fit)
+limber_add_program(fit_bench SOURCES fit_bench.cpp LINK limber::fit limber_tables)
 limber_add_program(idle_trainer SOURCES idle_trainer.cpp LINK limber::limber)
 limber_add_program(overhead_bench SOURCES overhead_bench.cpp LINK fashion_mnist_parts)
 limber_add_program(reduce_bench SOURCES reduce_bench.cpp LINK limber::limber MPI::MPI_CXX gloo)

@@ -17,7 +17,7 @@
 #include "limber/base/error.hpp"
 #include "limber/fit/fit.hpp"
 #include "limber/fit/goodput.hpp"
-#include "limber/fit/internal/timing_table.hpp"
+#include "tables/timing_table.hpp"
 
 namespace {
 

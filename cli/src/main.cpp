@@ -1,7 +1,7 @@
 #include <cstdio>
 #include <exception>
 
-#include "commands.hpp"
+#include "commands/commands.hpp"
 #include "limber/base/error.hpp"
 #include "limber/base/internal/check.hpp"
 

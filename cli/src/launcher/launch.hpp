@@ -6,7 +6,7 @@
 
 #include "limber/base/internal/logger.hpp"
 #include "line_relay.hpp"
-#include "outlet.hpp"
+#include "output_stream.hpp"
 #include "run_options.hpp"
 #include "spawn.hpp"
 

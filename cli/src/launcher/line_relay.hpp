@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "outlet.hpp"
+#include "output_stream.hpp"
 
 namespace limber::cli {
 

@@ -6,8 +6,8 @@
 #include <iostream>
 
 #include "limber/base/internal/check.hpp"
-#include "limber/fit/internal/timing_table.hpp"
 #include "limber/runtime/internal/job_record.hpp"
+#include "tables/timing_table.hpp"
 
 namespace limber::cli {
 namespace {

@@ -1,4 +1,4 @@
-#include "limber/fit/internal/timing_table.hpp"
+#include "timing_table.hpp"
 
 #include <fmt/core.h>
 

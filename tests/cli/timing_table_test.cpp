@@ -1,4 +1,4 @@
-#include "limber/fit/internal/timing_table.hpp"
+#include "tables/timing_table.hpp"
 
 #include <gmock/gmock.h>
 

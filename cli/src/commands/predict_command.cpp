@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "commands.hpp"
-#include "fit_inputs.hpp"
+#include "inputs/fit_inputs.hpp"
 #include "limber/base/error.hpp"
 
 namespace limber::cli {

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "limber/base/internal/check.hpp"
-#include "limber/fit/internal/timing_table.hpp"
+#include "timing_table.hpp"
 
 namespace limber::tables {
 namespace {

@@ -6,7 +6,7 @@
 #include <limits>
 #include <utility>
 
-#include "allocations.hpp"
+#include "inputs/allocations.hpp"
 #include "limber/base/error.hpp"
 #include "limber/base/internal/files.hpp"
 #include "limber/checkpoint/internal/survey.hpp"

@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "commands.hpp"
-#include "fit_inputs.hpp"
+#include "inputs/fit_inputs.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/base/internal/files.hpp"
 #include "limber/fit/fit.hpp"

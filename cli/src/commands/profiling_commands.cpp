@@ -3,11 +3,11 @@
 #include <fstream>
 #include <memory>
 
-#include "fit_inputs.hpp"
+#include "inputs/fit_inputs.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/base/internal/files.hpp"
 #include "limber/metrics/internal/trace_merge.hpp"
-#include "report_page.hpp"
+#include "report/report_page.hpp"
 
 namespace limber::cli {
 namespace {

@@ -7,9 +7,9 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "allocations.hpp"
 #include "commands.hpp"
-#include "fit_inputs.hpp"
+#include "inputs/allocations.hpp"
+#include "inputs/fit_inputs.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/fit/fit.hpp"
 #include "limber/fit/goodput.hpp"

@@ -1,4 +1,4 @@
-#include "outlet.hpp"
+#include "output_stream.hpp"
 
 #include <poll.h>
 #include <sys/stat.h>
