@@ -8,9 +8,9 @@
 
 #include "claim.hpp"
 #include "layout.hpp"
+#include "lease_pulse.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/base/internal/files.hpp"
-#include "pulse.hpp"
 
 namespace limber {
 namespace {

@@ -1,4 +1,4 @@
-#include "pulse.hpp"
+#include "lease_pulse.hpp"
 
 #include <fcntl.h>
 
