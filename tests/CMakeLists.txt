@@ -8,6 +8,7 @@ target_link_libraries(limber_test_support PUBLIC limber::base GTest::gmock ${CMA
 target_compile_options(limber_test_support PUBLIC -O0) # halves the time to build the tests
 target_compile_definitions(limber_test_support PRIVATE LIMBER_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 limber_set_warnings(limber_test_support)
+add_subdirectory(support/ledger)
 
 # Declares <name>_tests from the calling folder's *_test.cpp. NEEDS lists programs that they start.
 function(limber_add_tests name)

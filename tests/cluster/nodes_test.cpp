@@ -12,7 +12,7 @@
 
 #include "cluster/fixtures.hpp"
 #include "cluster/hosts.hpp"
-#include "ledger/ledger.hpp"
+#include "support/ledger/ledger.hpp"
 
 namespace limber::test {
 namespace {

@@ -5,8 +5,8 @@
 #include <csignal>
 #include <optional>
 
-#include "ledger/ledger.hpp"
 #include "support/cluster.hpp"
+#include "support/ledger/ledger.hpp"
 
 namespace limber::test {
 

@@ -4,9 +4,9 @@
 
 #include <limber/limber.hpp>
 
-#include "ledger/ledger.hpp"
 #include "limber/runtime/internal/job_record.hpp"
 #include "support/cluster.hpp"
+#include "support/ledger/ledger.hpp"
 
 namespace limber::test {
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <thread>
 
-#include "ledger/ledger.hpp"
+#include "support/ledger/ledger.hpp"
 
 int main(int argc, char** argv) {
   std::map<std::string, std::string> arguments;

@@ -1,4 +1,4 @@
-#include "ledger/ledger.hpp"
+#include "support/ledger/ledger.hpp"
 
 #include <algorithm>
 #include <cmath>
