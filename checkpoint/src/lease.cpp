@@ -15,8 +15,8 @@
 namespace limber {
 namespace {
 
+using checkpoint::LeasePulse;
 using checkpoint::Path;
-using checkpoint::Pulse;
 
 constexpr auto kRenewalInterval = std::chrono::milliseconds(100);
 constexpr auto kPollInterval = std::chrono::milliseconds(2);
@@ -29,7 +29,7 @@ constexpr const char* kIdentityFile = "identity";
 constexpr const char* kRetiredFolder = "retired";
 
 /// How long a launch must have been watched, without a sign of life, before it is succeeded.
-Seconds required_wait(const Path& job_directory, std::uint64_t generation, const Pulse& pulse,
+Seconds required_wait(const Path& job_directory, std::uint64_t generation, const LeasePulse& pulse,
                       Seconds timeout) {
   const Path folder = checkpoint::generation_folder(job_directory, generation);
   if (!pulse.released() && checkpoint::claim_state(folder) != FileLock::State::kFree)
@@ -48,12 +48,12 @@ Seconds required_wait(const Path& job_directory, std::uint64_t generation, const
 void await_end_of(const Path& job_directory, std::uint64_t generation, Seconds timeout,
                   const Logger& logger, const std::function<bool()>& cancelled) {
   const Path folder = checkpoint::generation_folder(job_directory, generation);
-  Pulse last_pulse = Pulse::read(folder);
+  LeasePulse last_pulse = LeasePulse::read(folder);
   int beats = 0;
   const auto start = Clock::now();
   bool announced = false;
   while (true) {
-    const Pulse pulse = Pulse::read(folder);
+    const LeasePulse pulse = LeasePulse::read(folder);
     const Seconds wait = required_wait(job_directory, generation, pulse, timeout);
     if (wait == Seconds(0)) return;
     if (pulse.beats_after(last_pulse)) ++beats;
@@ -85,7 +85,7 @@ void await_end_of(const Path& job_directory, std::uint64_t generation, Seconds t
 }
 
 void furnish_generation(const Path& folder) {
-  Pulse::write(folder, "0");
+  LeasePulse::write(folder, "0");
   replace_file(folder / kIdentityFile, checkpoint::unique_name("launch"), {.durable = false});
 }
 
@@ -155,7 +155,7 @@ class Lease::Keeper {
          ++beat) {
       renew(std::to_string(beat));
     }
-    renew(Pulse::kReleased);
+    renew(LeasePulse::kReleased);
   }
 
   void renew(std::string_view beat) {
@@ -164,7 +164,7 @@ class Lease::Keeper {
       if ((!generations.empty() && std::ranges::max(generations) > generation_) || replaced()) {
         lost_ = true;
       } else if (role_ == Role::kHolder) {
-        Pulse::write(folder_, beat);
+        LeasePulse::write(folder_, beat);
       }
     } catch (const Error&) {
       return;  // The disk may recover by the next renewal; if not, the next save reports it.
@@ -237,7 +237,8 @@ Lease Lease::join(const Path& job_directory, std::uint64_t generation) {
 std::optional<std::uint64_t> Lease::held_generation(const Path& job_directory) {
   const std::uint64_t generation = checkpoint::latest_generation(FileSystem::real(), job_directory);
   const Path folder = checkpoint::generation_folder(job_directory, generation);
-  if (Pulse::read(folder).released() || checkpoint::claim_state(folder) == FileLock::State::kFree) {
+  if (LeasePulse::read(folder).released() ||
+      checkpoint::claim_state(folder) == FileLock::State::kFree) {
     return std::nullopt;
   }
   return generation;

@@ -23,7 +23,7 @@ std::string host_name() {
 }  // namespace
 
 // Overwrites in place, which works on a full disk, and closes, which makes it visible over NFS.
-void Pulse::write(const Path& folder, std::string_view beat) {
+void LeasePulse::write(const Path& folder, std::string_view beat) {
   const std::string text = fmt::format("{:20}\nprocess {} on {}\n", beat, ::getpid(), host_name());
   const Path path = folder / kPulseFile;
   const Descriptor file(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
@@ -32,9 +32,9 @@ void Pulse::write(const Path& folder, std::string_view beat) {
   }
 }
 
-Pulse Pulse::read(const Path& folder) {
+LeasePulse LeasePulse::read(const Path& folder) {
   try {
-    Pulse pulse;
+    LeasePulse pulse;
     pulse.text_ = read_small_file(folder / kPulseFile, kMaxPulseBytes).value_or("");
     return pulse;
   } catch (const Error&) {
@@ -42,16 +42,16 @@ Pulse Pulse::read(const Path& folder) {
   }
 }
 
-bool Pulse::beats_after(const Pulse& earlier) const {
+bool LeasePulse::beats_after(const LeasePulse& earlier) const {
   return text_ != earlier.text_ && !text_.empty() && !released();
 }
 
-std::string Pulse::holder() const {
+std::string LeasePulse::holder() const {
   const std::string rest = text_.substr(text_.find('\n') + 1);
   return rest.substr(0, rest.find('\n'));
 }
 
-bool Pulse::from_another_host() const {
+bool LeasePulse::from_another_host() const {
   return !text_.empty() && !holder().ends_with(" on " + host_name());
 }
 

@@ -96,7 +96,7 @@ TEST(Barrier, HoldsEveryRankUntilTheLastArrives) {
   }));
 }
 
-TEST(Blend, MatchesDoublePrecisionOnEveryInstructionSet) {
+TEST(WeightedSum, MatchesDoublePrecisionOnEveryInstructionSet) {
   for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
     hwy::SetSupportedTargetsForTest(target);
     for (const std::size_t size : {1, 31, 64, 4099, 9000}) {
@@ -120,7 +120,7 @@ TEST(Blend, MatchesDoublePrecisionOnEveryInstructionSet) {
         for (const double value : expected) norms.result += value * value;
         const float outside = buffers[0][0];
 
-        const Norms actual = blend(terms, targets, 1, size + 1);
+        const Norms actual = weighted_sum(terms, targets, 1, size + 1);
         EXPECT_NEAR(actual.terms / norms.terms, 1, 1e-5) << hwy::TargetName(target);
         EXPECT_NEAR(actual.result / norms.result, 1, 1e-5) << hwy::TargetName(target);
         EXPECT_EQ(buffers[0][0], outside);

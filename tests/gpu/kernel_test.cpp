@@ -38,7 +38,7 @@ void run_block(const Pass& pass, unsigned block) {
       threadIdx.x = thread;
       blockIdx.x = block;
       block_barrier = &barrier;
-      limber_blend(pass);
+      limber_weighted_sum(pass);
     });
   }
 }

@@ -102,7 +102,7 @@ bool Launch::running() const {
 
 // A slow reader slows the ranks and loses nothing, but never stands between them and a save.
 bool Launch::held_back(const Stream& stream) const {
-  const std::optional<Seconds> full_for = stream.relay.outlet().full_for();
+  const std::optional<Seconds> full_for = stream.relay.output().full_for();
   return !kill_deadline_ && full_for && *full_for < kReaderPatience;
 }
 

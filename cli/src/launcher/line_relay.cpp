@@ -4,8 +4,8 @@
 
 namespace limber::cli {
 
-LineRelay::LineRelay(Outlet& outlet, Options options)
-    : outlet_(&outlet), options_(std::move(options)), source_(outlet.add_source()) {}
+LineRelay::LineRelay(OutputStream& output, Options options)
+    : output_(&output), options_(std::move(options)), source_(output.add_source()) {}
 
 void LineRelay::feed(std::string_view bytes) {
   while (!bytes.empty()) {
@@ -19,7 +19,7 @@ void LineRelay::feed(std::string_view bytes) {
     pending_ += bytes.substr(0, end + 1);
     bytes.remove_prefix(end + 1);
     if (pending_.back() == '\r') {
-      outlet_->show_progress(std::exchange(pending_, {}));
+      output_->show_progress(std::exchange(pending_, {}));
     } else {
       pass_pending();
     }
@@ -33,7 +33,7 @@ void LineRelay::finish() {
 }
 
 void LineRelay::pass_pending() {
-  outlet_->write(source_, options_.mark, pending_);
+  output_->write(source_, options_.mark, pending_);
   pending_.clear();
 }
 

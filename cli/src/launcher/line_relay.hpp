@@ -19,18 +19,18 @@ class LineRelay {
     bool progress = false;  ///< A carriage return ends a progress line, which gets no mark.
   };
 
-  LineRelay(Outlet& outlet, Options options);
+  LineRelay(OutputStream& output, Options options);
 
   void feed(std::string_view bytes);
   /// Passes on a last line that has no newline.
   void finish();
 
-  [[nodiscard]] const Outlet& outlet() const { return *outlet_; }
+  [[nodiscard]] const OutputStream& output() const { return *output_; }
 
  private:
   void pass_pending();
 
-  Outlet* outlet_;
+  OutputStream* output_;
   Options options_;
   std::uint64_t source_;
   std::string pending_;

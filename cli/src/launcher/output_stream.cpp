@@ -25,8 +25,8 @@ bool same_file(int first, int second) {
 
 }  // namespace
 
-/// Shared with the writer thread, which a stalled reader can keep alive past the Outlet.
-class Outlet::Queue {
+/// Shared with the writer thread, which a stalled reader can keep alive past the OutputStream.
+class OutputStream::Queue {
  public:
   void push(std::string_view text) {
     const std::lock_guard lock(mutex_);
@@ -104,15 +104,15 @@ class Outlet::Queue {
   bool closed_ = false;
 };
 
-Outlet::Outlet(int descriptor) : queue_(std::make_shared<Queue>()) {
+OutputStream::OutputStream(int descriptor) : queue_(std::make_shared<Queue>()) {
   std::thread([queue = queue_, descriptor] { queue->write_until_closed(descriptor); }).detach();
 }
 
-Outlet::~Outlet() {
+OutputStream::~OutputStream() {
   queue_->close();
 }
 
-void Outlet::write(std::uint64_t source, std::string_view mark, std::string_view text) {
+void OutputStream::write(std::uint64_t source, std::string_view mark, std::string_view text) {
   std::string bytes;
   if (std::exchange(progress_showing_, false)) bytes += kEraseLine;
   if (open_line_source_ != source) bytes.append(open_line_source_ != 0 ? "\n" : "").append(mark);
@@ -120,38 +120,38 @@ void Outlet::write(std::uint64_t source, std::string_view mark, std::string_view
   queue_->push(bytes.append(text));
 }
 
-void Outlet::show_progress(std::string_view text) {
+void OutputStream::show_progress(std::string_view text) {
   if (std::exchange(open_line_source_, 0) != 0) queue_->push("\n");
   progress_showing_ = true;
   queue_->push(text);
 }
 
-void Outlet::keep_progress() {
+void OutputStream::keep_progress() {
   if (std::exchange(progress_showing_, false)) queue_->push("\n");
 }
 
-std::optional<Seconds> Outlet::full_for() const {
+std::optional<Seconds> OutputStream::full_for() const {
   const Queue::Status status = queue_->status();
   if (status.bytes < kCapacity) return std::nullopt;
   return Clock::now() - status.full_since;
 }
 
-bool Outlet::empty() const {
+bool OutputStream::empty() const {
   return queue_->status().bytes == 0;
 }
 
-Seconds Outlet::stalled_for() const {
+Seconds OutputStream::stalled_for() const {
   const Queue::Status status = queue_->status();
   return status.bytes == 0 ? Seconds(0) : Seconds(Clock::now() - status.last_progress);
 }
 
-std::uint64_t Outlet::lost_bytes() const {
+std::uint64_t OutputStream::lost_bytes() const {
   return queue_->status().lost;
 }
 
 Console::Console() : err_(STDERR_FILENO), terminal_(::isatty(STDERR_FILENO) != 0) {
   if (!same_file(STDOUT_FILENO, STDERR_FILENO)) {
-    separate_out_ = std::make_unique<Outlet>(STDOUT_FILENO);
+    separate_out_ = std::make_unique<OutputStream>(STDOUT_FILENO);
   }
 }
 

@@ -12,15 +12,15 @@ namespace limber::cli {
 
 /// A stream that many sources share without mixing their lines. A thread of its own does the
 /// writing, so no call blocks. If writing fails, the rest is discarded.
-class Outlet {
+class OutputStream {
  public:
   static constexpr std::size_t kCapacity = std::size_t{4} << 20;
 
-  explicit Outlet(int descriptor);
-  Outlet(const Outlet&) = delete;
-  Outlet& operator=(const Outlet&) = delete;
+  explicit OutputStream(int descriptor);
+  OutputStream(const OutputStream&) = delete;
+  OutputStream& operator=(const OutputStream&) = delete;
   /// Gives up what has not been written.
-  ~Outlet();
+  ~OutputStream();
 
   /// An identity for write(), never 0.
   std::uint64_t add_source() { return ++sources_; }
@@ -56,14 +56,14 @@ class Console {
  public:
   Console();
 
-  /// The same outlet as err() when both lead to one place, so that their lines cannot interleave.
-  Outlet& out() { return separate_out_ ? *separate_out_ : err_; }
-  Outlet& err() { return err_; }
+  /// The same stream as err() when both lead to one place, so that their lines cannot interleave.
+  OutputStream& out() { return separate_out_ ? *separate_out_ : err_; }
+  OutputStream& err() { return err_; }
   [[nodiscard]] bool terminal() const { return terminal_; }
 
  private:
-  Outlet err_;
-  std::unique_ptr<Outlet> separate_out_;
+  OutputStream err_;
+  std::unique_ptr<OutputStream> separate_out_;
   bool terminal_;
 };
 

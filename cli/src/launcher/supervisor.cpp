@@ -142,10 +142,10 @@ class Supervisor {
   }
 
   /// Like any program, waits for its reader for as long as nobody asks it to stop.
-  void flush(const Outlet& outlet) {
-    while (!outlet.empty() && !(stopping_ && outlet.stalled_for() > kLastOutputPatience)) {
+  void flush(const OutputStream& output) {
+    while (!output.empty() && !(stopping_ && output.stalled_for() > kLastOutputPatience)) {
       const bool was_stopping = stopping_;
-      if (await_signals(1) && was_stopping && !outlet.empty()) return;
+      if (await_signals(1) && was_stopping && !output.empty()) return;
     }
   }
 

@@ -2,7 +2,7 @@
 
 namespace limber::cuda {
 
-extern "C" __global__ void __launch_bounds__(kThreads) limber_blend(const Pass pass) {
+extern "C" __global__ void __launch_bounds__(kThreads) limber_weighted_sum(const Pass pass) {
   __shared__ double gradient[kThreads];
   __shared__ double result[kThreads];
   const unsigned thread = threadIdx.x;

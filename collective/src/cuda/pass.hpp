@@ -14,7 +14,7 @@
 
 namespace limber::cuda {
 
-inline constexpr const char* kKernelName = "limber_blend";
+inline constexpr const char* kKernelName = "limber_weighted_sum";
 inline constexpr unsigned kThreads = 256;
 inline constexpr unsigned kMaxBlocks = 1024;
 /// A thread takes this many elements at once, and buffers are padded to a multiple with zeros.

@@ -32,7 +32,7 @@ void futex(std::atomic<std::uint32_t>& word, int op, std::uint32_t value,
 
 }  // namespace
 
-Board::Board(ControlPlane& plane, MemoryDomain& domain)
+NodeExchange::NodeExchange(ControlPlane& plane, MemoryDomain& domain)
     : plane_(plane),
       index_(domain.index()),
       memory_(domain.map_shared("the set-up of the reduction",
@@ -40,7 +40,7 @@ Board::Board(ControlPlane& plane, MemoryDomain& domain)
       bell_(reinterpret_cast<Bell*>(memory_.get())),
       slots_(reinterpret_cast<Slot*>(bell_ + 1), domain.size()) {}
 
-void Board::meet(OperationId operation) {
+void NodeExchange::meet(OperationId operation) {
   if (slots_.size() == 1) return;
   own().cpu.store(::sched_getcpu(), std::memory_order_relaxed);
   own().meetings = ++meetings_;
@@ -52,15 +52,15 @@ void Board::meet(OperationId operation) {
   }
 }
 
-bool Board::has_arrived(const Slot& slot) const {
+bool NodeExchange::has_arrived(const Slot& slot) const {
   return slot.meetings != meetings_ - 1;  // ranks are never more than one meeting apart
 }
 
-bool Board::all_arrived() const {
+bool NodeExchange::all_arrived() const {
   return std::ranges::all_of(slots_, [this](const Slot& slot) { return has_arrived(slot); });
 }
 
-bool Board::spin() const {
+bool NodeExchange::spin() const {
   const int cpu = own().cpu.load(std::memory_order_relaxed);
   const auto needs_this_core = [&](const Slot& slot) {
     return !has_arrived(slot) && slot.cpu.load(std::memory_order_relaxed) == cpu;
@@ -76,7 +76,7 @@ bool Board::spin() const {
   return false;
 }
 
-void Board::sleep(OperationId operation) {
+void NodeExchange::sleep(OperationId operation) {
   static constexpr timespec kNap{0, std::chrono::nanoseconds(WaitWatch::kInterval).count()};
   WaitWatch watch(plane_, operation, kReductionTag);
   while (true) {

@@ -20,7 +20,7 @@ struct Share {
 };
 
 /// The shared memory in which a domain's ranks meet and leave notes for each other.
-class Board {
+class NodeExchange {
  public:
   /// Written by one rank. Each field is read only between the meeting after its write and the next.
   struct alignas(128) Slot {
@@ -32,7 +32,7 @@ class Board {
   };
 
   /// Collective.
-  Board(ControlPlane& plane, MemoryDomain& domain);
+  NodeExchange(ControlPlane& plane, MemoryDomain& domain);
 
   [[nodiscard]] std::span<Slot> slots() const { return slots_; }
   [[nodiscard]] Slot& own() const { return slots_[index_]; }

@@ -37,13 +37,13 @@ float fraction(double part, double whole) {
 
 struct Reducer::Impl {
   Impl(ControlPlane& control, bool shared_memory, const Logger& log)
-      : plane(control), domain(control, shared_memory, log), board(control, domain) {
+      : plane(control), domain(control, shared_memory, log), node(control, domain) {
     if (domain.leaders().size() > 1) ring.emplace(plane, domain.leaders());
   }
 
   ControlPlane& plane;
   MemoryDomain domain;
-  Board board;
+  NodeExchange node;
   std::optional<GlooRing> ring;
   std::uint32_t buffers_made = 0;
 };
@@ -94,11 +94,11 @@ class Reducer::Buffer final : public GradientBuffer {
     }
     share_.buffer_id = id_;
     share_.flags = flag ? 1 : 0;
-    Board& board = reducer_.board;
-    board.own().share = std::exchange(share_, {});
+    NodeExchange& node = reducer_.node;
+    node.own().share = std::exchange(share_, {});
 
     const OperationId operation = reducer_.plane.enter(Lane::kGradients);
-    board.meet(operation);
+    node.meet(operation);
     return reducer_.ring ? reduce_between_domains(operation) : reduce_within_domain(operation);
   }
 
@@ -111,7 +111,7 @@ class Reducer::Buffer final : public GradientBuffer {
     terms_.clear();
     if (share_.parts > 0) terms_.push_back({accumulated(), fraction(share_.weight, total)});
     if (weight > 0) terms_.push_back({own_, fraction(weight, total)});
-    const Norms norms = blend(terms_, {&target, 1}, 0, size_, factors_);
+    const Norms norms = weighted_sum(terms_, {&target, 1}, 0, size_, factors_);
     if (terms_.size() > 1) share_.scatter += total * (norms.terms - norms.result);
     share_.weight = total;
     share_.parts += weight > 0 ? 1 : 0;
@@ -119,7 +119,7 @@ class Reducer::Buffer final : public GradientBuffer {
 
   Reduction sum_shares() {
     Reduction sum;
-    const auto slots = reducer_.board.slots();
+    const auto slots = reducer_.node.slots();
     for (std::size_t member = 0; member < slots.size(); ++member) {
       const Share& share = slots[member].share;
       if (share.buffer_id != id_) {
@@ -134,22 +134,23 @@ class Reducer::Buffer final : public GradientBuffer {
     return sum;
   }
 
-  // Blends this rank's slice of the members' gradients, and returns the norms of the whole. A
+  // Sums this rank's slice of the members' gradients, and returns the norms of the whole. A
   // member of weight 0 is skipped rather than multiplied, since it may hold NaN.
-  Norms blend_members(OperationId operation, double divisor, std::span<float* const> targets) {
-    Board& board = reducer_.board;
+  Norms sum_members(OperationId operation, double divisor, std::span<float* const> targets) {
+    NodeExchange& node = reducer_.node;
     terms_.clear();
     for (std::size_t member = 0; member < members_.size(); ++member) {
-      const double weight = board.slots()[member].share.weight;
+      const double weight = node.slots()[member].share.weight;
       if (weight > 0) terms_.push_back({members_[member], fraction(weight, divisor)});
     }
     if (terms_.empty()) {
       for (float* target : targets) std::fill(target + begin_, target + end_, 0.0F);
     }
-    board.own().norms = terms_.empty() ? Norms{} : blend(terms_, targets, begin_, end_, factors_);
-    board.meet(operation);
+    node.own().norms =
+        terms_.empty() ? Norms{} : weighted_sum(terms_, targets, begin_, end_, factors_);
+    node.meet(operation);
     Norms whole;
-    for (const Board::Slot& slot : board.slots()) {
+    for (const NodeExchange::Slot& slot : node.slots()) {
       whole.terms += slot.norms.terms;
       whole.result += slot.norms.result;
     }
@@ -159,7 +160,7 @@ class Reducer::Buffer final : public GradientBuffer {
   Reduction reduce_within_domain(OperationId operation) {
     Reduction result = sum_shares();
     const auto targets = members_.size() > 1 ? std::span(members_) : std::span<float*>();
-    const Norms norms = blend_members(operation, result.weight, targets);
+    const Norms norms = sum_members(operation, result.weight, targets);
     result.scatter += result.weight * (norms.terms - norms.result);
     // Squares overflow in single precision long before the elements do.
     result.mean_sqr = std::isfinite(norms.result) ? norms.result : exact_norm(values(), factors_);
@@ -168,19 +169,19 @@ class Reducer::Buffer final : public GradientBuffer {
 
   // The domain's weighted sum goes to its leader, the leaders add theirs, and each domain scales.
   Reduction reduce_between_domains(OperationId operation) {
-    Board& board = reducer_.board;
+    NodeExchange& node = reducer_.node;
     const Reduction local = sum_shares();
-    const Norms norms = blend_members(operation, 1, std::span(members_).first(1));
+    const Norms norms = sum_members(operation, 1, std::span(members_).first(1));
     if (reducer_.domain.index() == 0) {
-      board.own().outcome = exchange(operation, local, local.scatter + norms.terms);
+      node.own().outcome = exchange(operation, local, local.scatter + norms.terms);
     }
-    board.meet(operation);
-    const Reduction result = board.slots().front().outcome;
+    node.meet(operation);
+    const Reduction result = node.slots().front().outcome;
     if (result.weight > 0) {
       const Term sum{members_.front(), fraction(1, result.weight)};
-      blend({&sum, 1}, members_, begin_, end_);
+      weighted_sum({&sum, 1}, members_, begin_, end_);
     }
-    board.meet(operation);
+    node.meet(operation);
     return result;
   }
 

@@ -21,8 +21,8 @@ constexpr std::size_t kBlock = 4096;
 
 // Handles four vectors at a time, to hide the latency of the multiply-adds. Returns where it ended.
 template <class D, class Terms, class Targets>
-HWY_INLINE std::size_t blend_block(D d, const Terms& terms, const Targets& targets, std::size_t at,
-                                   std::size_t end, Norms& norms) {
+HWY_INLINE std::size_t sum_block(D d, const Terms& terms, const Targets& targets, std::size_t at,
+                                 std::size_t end, Norms& norms) {
   const std::size_t n = hn::Lanes(d);
   auto terms_even = hn::Zero(d), terms_odd = hn::Zero(d);
   auto result_even = hn::Zero(d), result_odd = hn::Zero(d);
@@ -55,12 +55,12 @@ HWY_INLINE std::size_t blend_block(D d, const Terms& terms, const Targets& targe
 }
 
 template <class Terms, class Targets>
-HWY_INLINE Norms blend_range(const Terms& terms, const Targets& targets, std::size_t at,
-                             std::size_t end) {
+HWY_INLINE Norms sum_range(const Terms& terms, const Targets& targets, std::size_t at,
+                           std::size_t end) {
   const hn::ScalableTag<float> d;
   Norms norms;
   while (at + 4 * hn::Lanes(d) <= end) {
-    at = blend_block(d, terms, targets, at, std::min(at + kBlock, end), norms);
+    at = sum_block(d, terms, targets, at, std::min(at + kBlock, end), norms);
   }
   for (; at < end; ++at) {
     float sum = 0;
@@ -99,11 +99,11 @@ HWY_INLINE Norms norm_range(const float* values, std::size_t at, std::size_t end
   return {total, total};
 }
 
-// Like blend_block, one vector at a time, with each element's square multiplied by its factor.
+// Like sum_block, one vector at a time, with each element's square multiplied by its factor.
 template <class D>
-HWY_INLINE std::size_t blend_weighed_block(D d, std::span<const Term> terms,
-                                           std::span<float* const> targets, const float* factors,
-                                           std::size_t at, std::size_t end, Norms& norms) {
+HWY_INLINE std::size_t sum_weighed_block(D d, std::span<const Term> terms,
+                                         std::span<float* const> targets, const float* factors,
+                                         std::size_t at, std::size_t end, Norms& norms) {
   auto of_terms = hn::Zero(d), of_result = hn::Zero(d);
   for (; at + hn::Lanes(d) <= end; at += hn::Lanes(d)) {
     auto sum = hn::Zero(d), squares = hn::Zero(d);
@@ -125,31 +125,31 @@ HWY_INLINE std::size_t blend_weighed_block(D d, std::span<const Term> terms,
 
 }  // namespace
 
-Norms blend_weighed(std::span<const Term> terms, std::span<float* const> targets, std::size_t at,
-                    std::size_t end, const float* factors) {
+Norms sum_weighed(std::span<const Term> terms, std::span<float* const> targets, std::size_t at,
+                  std::size_t end, const float* factors) {
   const hn::ScalableTag<float> d;
   Norms norms;
   while (at + hn::Lanes(d) <= end) {
-    at = blend_weighed_block(d, terms, targets, factors, at, std::min(at + kBlock, end), norms);
+    at = sum_weighed_block(d, terms, targets, factors, at, std::min(at + kBlock, end), norms);
   }
-  blend_weighed_block(hn::CappedTag<float, 1>(), terms, targets, factors, at, end, norms);
+  sum_weighed_block(hn::CappedTag<float, 1>(), terms, targets, factors, at, end, norms);
   return norms;
 }
 
-Norms blend_vectors(std::span<const Term> terms, std::span<float* const> targets, std::size_t begin,
-                    std::size_t end) {
+Norms sum_vectors(std::span<const Term> terms, std::span<float* const> targets, std::size_t begin,
+                  std::size_t end) {
   if (terms.size() == 1 && targets.empty() && terms[0].coefficient == 1) {
     return norm_range(terms[0].values, begin, end);
   }
   // Arrays of a known length stay in registers.
   if (terms.size() == 2 && targets.size() == 2) {
-    return blend_range(std::array{terms[0], terms[1]}, std::array{targets[0], targets[1]}, begin,
-                       end);
+    return sum_range(std::array{terms[0], terms[1]}, std::array{targets[0], targets[1]}, begin,
+                     end);
   }
   if (terms.size() == 2 && targets.size() == 1) {
-    return blend_range(std::array{terms[0], terms[1]}, std::array{targets[0]}, begin, end);
+    return sum_range(std::array{terms[0], terms[1]}, std::array{targets[0]}, begin, end);
   }
-  return blend_range(terms, targets, begin, end);
+  return sum_range(terms, targets, begin, end);
 }
 
 }  // namespace limber::HWY_NAMESPACE
@@ -172,15 +172,15 @@ double sum_in_lanes(std::size_t size, const Element& element) {
 
 }  // namespace
 
-HWY_EXPORT(blend_vectors);
-HWY_EXPORT(blend_weighed);
+HWY_EXPORT(sum_vectors);
+HWY_EXPORT(sum_weighed);
 
-Norms blend(std::span<const Term> terms, std::span<float* const> targets, std::size_t begin,
-            std::size_t end, const float* factors) {
+Norms weighted_sum(std::span<const Term> terms, std::span<float* const> targets, std::size_t begin,
+                   std::size_t end, const float* factors) {
   if (factors != nullptr) {
-    return HWY_DYNAMIC_DISPATCH(blend_weighed)(terms, targets, begin, end, factors);
+    return HWY_DYNAMIC_DISPATCH(sum_weighed)(terms, targets, begin, end, factors);
   }
-  return HWY_DYNAMIC_DISPATCH(blend_vectors)(terms, targets, begin, end);
+  return HWY_DYNAMIC_DISPATCH(sum_vectors)(terms, targets, begin, end);
 }
 
 double exact_norm(std::span<const float> values, const float* factors) {

@@ -19,11 +19,11 @@ struct Norms {
 /// norms in the same pass. There is at least one term, and a target may be one of them. Terms are
 /// added in order, with the widest vectors that this processor has. With `factors`, each element's
 /// square counts by its factor in the norms.
-Norms blend(std::span<const Term> terms, std::span<float* const> targets, std::size_t begin,
-            std::size_t end, const float* factors = nullptr);
+Norms weighted_sum(std::span<const Term> terms, std::span<float* const> targets, std::size_t begin,
+                   std::size_t end, const float* factors = nullptr);
 
-/// |values|² in double precision. Slower than blend(), but it cannot overflow and gives the same
-/// bits on every processor.
+/// |values|² in double precision. Slower than weighted_sum(), but it cannot overflow and gives the
+/// same bits on every processor.
 double exact_norm(std::span<const float> values, const float* factors = nullptr);
 
 }  // namespace limber

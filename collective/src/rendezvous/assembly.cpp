@@ -113,7 +113,7 @@ class Assembly {
   }
 
   void gather_ranks() {
-    Host host(options_, transport_);
+    RendezvousListener listener(options_, transport_);
     std::vector<int> others;
     for (int rank = 1; rank < options_.size; ++rank) others.push_back(rank);
     std::vector<Hello> hellos(options_.size);
@@ -125,7 +125,7 @@ class Assembly {
       const auto event = poll(pause);
       if (!event) {
         pause = std::min(pause * 1.3, kPollInterval);
-        host.keep_published();
+        listener.keep_published();
       } else if (carries(event, Frame::Kind::kHello)) {
         admit(*event, hellos);
       } else if (event->kind == LinkEvent::Kind::kClosed) {

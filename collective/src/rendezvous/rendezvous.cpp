@@ -46,7 +46,7 @@ bool meets_in_directory(const GroupOptions& options) {
   return !options.coordinator || options.coordinator->port == 0;
 }
 
-Host::Host(const GroupOptions& options, Transport& transport)
+RendezvousListener::RendezvousListener(const GroupOptions& options, Transport& transport)
     : options_(options), transport_(transport), secret_(random_token()), nonce_(random_token()) {
   if (!meets_in_directory(options)) {
     transport.listen(listening_address(options), options.coordinator->port,
@@ -57,7 +57,7 @@ Host::Host(const GroupOptions& options, Transport& transport)
   }
 }
 
-Host::~Host() {
+RendezvousListener::~RendezvousListener() {
   transport_.stop_listening();
   if (!meets_in_directory(options_)) return;
   try {
@@ -71,7 +71,7 @@ Host::~Host() {
   }
 }
 
-void Host::keep_published() {
+void RendezvousListener::keep_published() {
   if (!meets_in_directory(options_)) return;
   // Rank 0 of an earlier launch may wake up late and publish over this one.
   const auto published =
@@ -83,7 +83,7 @@ void Host::keep_published() {
   admit_other_nodes();
 }
 
-void Host::admit_other_nodes() {
+void RendezvousListener::admit_other_nodes() {
   if (outward_ || read_small_file(request_file(options_)) != nonce_) return;
   const std::string address = listening_address(options_);
   outward_ = {.hosts = options_.interface.empty() ? outward_addresses() : std::vector{address},
@@ -93,7 +93,7 @@ void Host::admit_other_nodes() {
   publish();
 }
 
-void Host::publish() const {
+void RendezvousListener::publish() const {
   nlohmann::json json = {{"launch_id", options_.launch_id},
                          {"generation", options_.generation},
                          {"nonce", nonce_},

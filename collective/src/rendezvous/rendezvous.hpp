@@ -25,12 +25,12 @@ bool meets_in_directory(const GroupOptions& options);
 
 /// Rank 0's side of the rendezvous: listens, and says where in the job directory unless there is a
 /// coordinator address. It listens on loopback alone until a rank on another node asks for more.
-class Host {
+class RendezvousListener {
  public:
-  Host(const GroupOptions& options, Transport& transport);
-  Host(const Host&) = delete;
-  Host& operator=(const Host&) = delete;
-  ~Host();
+  RendezvousListener(const GroupOptions& options, Transport& transport);
+  RendezvousListener(const RendezvousListener&) = delete;
+  RendezvousListener& operator=(const RendezvousListener&) = delete;
+  ~RendezvousListener();
 
   /// Call now and then while ranks are missing. It also lets in other nodes, once one asks.
   void keep_published();
