@@ -4,10 +4,10 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
+#include "adaptdl/hints.hpp"
+#include "adaptdl/http_client.hpp"
 #include "cluster/fixtures.hpp"
 #include "cluster/hosts.hpp"
-#include "hints.hpp"
-#include "http_client.hpp"
 
 namespace limber::test {
 namespace {

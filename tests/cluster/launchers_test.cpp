@@ -3,7 +3,7 @@
 #include <csignal>
 
 #include "cluster/fixtures.hpp"
-#include "launch.hpp"
+#include "launch/launch_reader.hpp"
 
 namespace limber::test {
 namespace {

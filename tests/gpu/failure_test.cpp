@@ -5,8 +5,8 @@
 #include <csignal>
 #include <sstream>
 
+#include "engine/job_core.hpp"
 #include "fixture.hpp"
-#include "job_core.hpp"
 
 namespace limber::test {
 namespace {

@@ -7,7 +7,7 @@
 #include <sstream>
 #include <thread>
 
-#include "job_core.hpp"
+#include "engine/job_core.hpp"
 
 namespace limber::test {
 namespace {

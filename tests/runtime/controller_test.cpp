@@ -5,7 +5,7 @@
 #include <cmath>
 #include <random>
 
-#include "batch_controller.hpp"
+#include "batch/batch_controller.hpp"
 #include "limber/metrics/step_profiler.hpp"
 
 namespace limber::test {

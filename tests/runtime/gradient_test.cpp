@@ -1,7 +1,7 @@
 #include <cmath>
 #include <random>
 
-#include "noise.hpp"
+#include "batch/noise.hpp"
 #include "runtime/fixture.hpp"
 
 namespace limber::test {

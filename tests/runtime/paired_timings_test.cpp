@@ -1,6 +1,6 @@
 // Laps, and the comparison of sizes that were timed at different speeds.
 
-#include "paired_timings.hpp"
+#include "batch/paired_timings.hpp"
 
 #include <gmock/gmock.h>
 

@@ -5,9 +5,9 @@
 #include <numeric>
 #include <set>
 
-#include "feeder.hpp"
+#include "common/sampler.hpp"
+#include "engine/batch_fetcher.hpp"
 #include "runtime/fixture.hpp"
-#include "sampler.hpp"
 
 namespace limber::test {
 namespace {

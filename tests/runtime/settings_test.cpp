@@ -1,6 +1,6 @@
 #include <sstream>
 
-#include "settings_reader.hpp"
+#include "launch/settings_reader.hpp"
 #include "telemetry/fixture.hpp"
 
 namespace limber::test {
@@ -136,7 +136,7 @@ TEST_F(SettingsFile, SetsTheLogLevelOfEveryRankUnderEachLaunchersVariables) {
 
 TEST_F(SettingsFile, TheManualListsEveryKeyAndItsSampleIsValid) {
   const std::string manual = read_file(source_path("docs/settings.md"));
-  std::istringstream reader(read_file(source_path("runtime/src/settings_reader.cpp")));
+  std::istringstream reader(read_file(source_path("runtime/src/launch/settings_reader.cpp")));
   int keys = 0;
   for (std::string line; std::getline(reader, line);) {
     const std::size_t end = line.find("\", &s.");

@@ -1,4 +1,4 @@
-#include "tracked_state.hpp"
+#include "state/tracked_state.hpp"
 
 #include <gtest/gtest.h>
 

@@ -8,8 +8,8 @@
 #include <algorithm>
 #include <ranges>
 
-#include "job_core.hpp"
-#include "layout.hpp"
+#include "common/step_layout.hpp"
+#include "engine/job_core.hpp"
 
 namespace limber {
 namespace {

@@ -13,7 +13,7 @@
 #include <numeric>
 
 #include "buckets.hpp"
-#include "layout.hpp"
+#include "common/step_layout.hpp"
 
 namespace limber {
 namespace {

@@ -7,7 +7,7 @@
 #include <map>
 #include <vector>
 
-#include "job_core.hpp"
+#include "engine/job_core.hpp"
 #include "tensors.hpp"
 
 namespace limber {

@@ -2,14 +2,14 @@
 #include <ATen/Parallel.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "agreement.hpp"
 #include "buckets.hpp"
-#include "driver.hpp"
-#include "job_core.hpp"
+#include "common/agreement.hpp"
+#include "common/sampler.hpp"
+#include "engine/job_core.hpp"
+#include "engine/step_engine.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/torch.hpp"
 #include "preconditioner.hpp"
-#include "sampler.hpp"
 #include "saved_state.hpp"
 #include "shared_buffers.hpp"
 

@@ -1,0 +1,148 @@
+#include "adaptdl/hints.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <mutex>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "adaptdl/supervisor_client.hpp"
+#include "limber/base/internal/files.hpp"
+#include "limber/fit/fit.hpp"
+
+namespace limber {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// Often while the job is young, since it gets no more replicas until it has been heard from.
+constexpr Seconds kFirstPause{0.25};
+constexpr Seconds kLongestPause{30};
+
+// Schedulers divide by these times and take their logarithms.
+constexpr double kLeastSeconds = 1e-8;
+
+// One bad number would raise in the allocator that all of a cluster's jobs share.
+void add_if_finite(Json& hints, const char* key, const Json& numbers) {
+  const auto finite = [](const Json& number) { return std::isfinite(number.get<double>()); };
+  if (std::all_of(numbers.begin(), numbers.end(), finite)) hints[key] = numbers;
+}
+
+void add_performance(Json& hints, const ProfileTable& profile) {
+  PolluxParameters fitted;
+  try {
+    const ThroughputModel model = fit_model(profile, {.kind = ModelKind::kPollux}).model;
+    fitted = model.pollux();
+    // Pods on one machine are separate nodes to Limber, but one node to their scheduler.
+    if (model.measured().max_nodes > 1 && model.measured().max_replicas_per_node == 1) {
+      fitted.alpha_r = fitted.alpha_n;
+      fitted.beta_r = fitted.beta_n;
+    }
+  } catch (const Error&) {
+    return;  // no step has been timed yet
+  }
+  const auto time = [](double seconds) { return std::max(seconds, kLeastSeconds); };
+  add_if_finite(hints, "perfParams",
+                {{"alpha_c", time(fitted.alpha_c)},
+                 {"beta_c", time(fitted.beta_c)},
+                 {"alpha_n", time(fitted.alpha_n)},
+                 {"beta_n", time(fitted.beta_n)},
+                 {"alpha_r", time(fitted.alpha_r)},
+                 {"beta_r", time(fitted.beta_r)},
+                 {"gamma", std::clamp(fitted.gamma, 1.0, 10.0)}});
+}
+
+}  // namespace
+
+std::string encode_hints(const ProfileTable& profile, const LoaderRecord& loader, int replicas) {
+  int most_replicas = profile.empty() ? replicas : 1;
+  for (const auto& [key, row] : profile) most_replicas = std::max(most_replicas, key.num_replicas);
+  Json hints = {{"initBatchSize", loader.initial_batch_size},
+                {"maxBatchSize", nullptr},
+                {"localBszBounds", nullptr},
+                {"maxProfiledReplicas", most_replicas},
+                {"gradientAccumulation", true},
+                {"globalBatchSize", loader.batch_size}};
+  if (loader.max_batch_size) hints["maxBatchSize"] = *loader.max_batch_size;
+  if (loader.max_local_batch_size) hints["localBszBounds"] = {1, *loader.max_local_batch_size};
+
+  // The scheduler knows no reference batch but the initial one.
+  const double variance = loader.noise.grad_var(loader.initial_batch_size);
+  if (loader.grad_sqr() + variance > 0) {
+    add_if_finite(hints, "gradParams", {{"norm", loader.grad_sqr()}, {"var", variance}});
+  }
+  add_performance(hints, profile);
+  return hints.dump(2) + '\n';
+}
+
+struct Hints::Outlets {
+  void deliver(const ProfileTable& profile, const LoaderRecord& loader) {
+    std::string json;
+    attempt(file_failing, "write hints.json", [&] {
+      json = encode_hints(profile, loader, replicas);
+      const std::scoped_lock lock(mutex);
+      if (!closed && !file.empty()) replace_file(file, json, {.durable = false});
+    });
+    writing = false;
+    if (!supervisor || json.empty() || sending.exchange(true)) return;
+    attempt(supervisor_failing, "send hints to the supervisor at " + supervisor->url.authority,
+            [&] { put_hints(*supervisor, json); });
+    sending = false;
+  }
+
+  // Warns once for each run of failures.
+  void attempt(bool& failing, std::string_view what, const std::function<void()>& action) {
+    try {
+      action();
+      failing = false;
+    } catch (const std::exception& error) {
+      const std::scoped_lock lock(mutex);
+      if (!closed && !std::exchange(failing, true)) log.warn("cannot {}: {}", what, error.what());
+    }
+  }
+
+  std::filesystem::path file;
+  std::optional<Supervisor> supervisor;
+  int replicas = 1;
+  Logger log;
+
+  // Apart, so that a silent supervisor does not hold the file back.
+  std::atomic<bool> writing = false;
+  std::atomic<bool> sending = false;
+  bool file_failing = false;
+  bool supervisor_failing = false;
+
+  std::mutex mutex;
+  bool closed = false;  // the job has ended: its directory and its log are not to be touched
+};
+
+Hints::~Hints() {
+  if (!outlets_) return;
+  const std::scoped_lock lock(outlets_->mutex);
+  outlets_->closed = true;
+}
+
+void Hints::begin(const std::filesystem::path& directory,
+                  const std::optional<Supervisor>& supervisor, int replicas, const Logger& log) {
+  if (directory.empty() && !supervisor) return;
+  outlets_ = std::make_shared<Outlets>();
+  if (!directory.empty()) outlets_->file = directory / "hints.json";
+  outlets_->supervisor = supervisor;
+  outlets_->replicas = replicas;
+  outlets_->log = log;
+  due_ = Clock::now();
+}
+
+void Hints::publish(const ProfileTable& profile, const LoaderRecord& loader) {
+  pause_ = std::clamp(2 * pause_, kFirstPause, kLongestPause);
+  due_ = deadline_after(pause_);
+  if (outlets_->writing.exchange(true)) return;
+  try {
+    std::thread(&Outlets::deliver, outlets_, profile, loader).detach();
+  } catch (const std::system_error&) {
+    outlets_->writing = false;  // there may be a thread to spare next time
+  }
+}
+
+}  // namespace limber

@@ -1,0 +1,136 @@
+#include "limber/runtime/eval_loader.hpp"
+
+#include <fmt/format.h>
+
+#include <cereal/types/map.hpp>
+#include <map>
+#include <ranges>
+#include <sstream>
+
+#include "engine/batch_fetcher.hpp"
+#include "engine/job_core.hpp"
+#include "engine/loader_setup.hpp"
+
+namespace limber {
+namespace {
+
+using Totals = std::map<std::string, double, std::less<>>;
+
+std::string encode(Totals totals) {
+  std::ostringstream out;
+  detail::save_state(totals, out);
+  return out.str();
+}
+
+Totals decode(std::string_view bytes) {
+  Totals totals;
+  std::istringstream in{std::string(bytes)};
+  detail::load_state(totals, in);
+  return totals;
+}
+
+// A rank without samples has none of the names.
+void merge(std::string& total, std::string_view part) {
+  Totals sums = decode(total);
+  for (const auto& [name, value] : decode(part)) sums[name] += value;
+  total = encode(std::move(sums));
+}
+
+class Evaluation final : public detail::EvaluationLoop {
+ public:
+  Evaluation(JobCore& core, std::string name, const detail::AnyDataset& dataset,
+             const EvalOptions& options)
+      : core_(core),
+        name_(std::move(name)),
+        size_(dataset.size),
+        local_batch_size_(options.local_batch_size),
+        feeder_(dataset, options.prefetch_threads, core.telemetry.tracer()) {}
+
+  [[nodiscard]] const detail::Fetched& fetched() const override { return feeder_.fetched(); }
+  [[nodiscard]] std::int64_t size() const override { return size_; }
+
+  bool enter() override {
+    core_.step_disturbed = true;
+    timed_.emplace(core_.telemetry, Activity::kEvaluation, "evaluation: " + name_);
+    const Range share = even_share(size_, core_.plane.size(), core_.plane.rank());
+    position_ = share.offset;
+    end_ = share.offset + share.size;
+    totals_.clear();
+    complete_ = false;
+    feeder_.begin_pass(derive_seed(core_.record.seed, name_), false);
+    return advance();
+  }
+
+  bool advance() override {
+    core_.between_batches();
+    if (position_ == end_) {
+      finish();
+      return false;
+    }
+    tickets_.clear();
+    for (std::int64_t at = position_; at < end_ && tickets_.size() < feeder_.lookahead();
+         at += local_batch_size_) {
+      tickets_.push_back({at, std::min(local_batch_size_, end_ - at), at});
+    }
+    position_ += tickets_.front().size;
+    feeder_.take(tickets_);
+    return true;
+  }
+
+  void abandon(bool /*by_exception*/) noexcept override {
+    feeder_.end_pass();
+    timed_.reset();
+  }
+
+  void add(std::string_view name, double value) override {
+    const auto found = totals_.find(name);
+    (found != totals_.end() ? found->second : totals_[std::string(name)]) += value;
+  }
+
+  [[nodiscard]] double total(std::string_view name) const override {
+    if (!complete_) {
+      throw UsageError(
+          fmt::format("loader \"{}\" has no totals until its loop has run to the end", name_));
+    }
+    const auto found = totals_.find(name);
+    if (found == totals_.end()) {
+      throw UsageError(fmt::format("loader \"{}\" has no total \"{}\"; it has: {}", name_, name,
+                                   fmt::join(std::views::keys(totals_), ", ")));
+    }
+    return found->second;
+  }
+
+ private:
+  void finish() {
+    core_.between_loops();
+    const auto sum = core_.plane.start(Lane::kCalls, fmt::format("the totals of \"{}\"", name_),
+                                       encode(totals_), merge);
+    totals_ = decode(core_.plane.wait(*sum));
+    complete_ = true;
+    timed_.reset();
+  }
+
+  JobCore& core_;
+  std::string name_;
+  std::int64_t size_;
+  std::int64_t local_batch_size_;
+  Feeder feeder_;
+  std::vector<Feeder::Ticket> tickets_;
+  std::int64_t position_ = 0;
+  std::int64_t end_ = 0;
+  Totals totals_;
+  bool complete_ = false;
+  std::optional<Telemetry::Interlude> timed_;
+};
+
+}  // namespace
+
+std::unique_ptr<detail::EvaluationLoop> detail::EvaluationLoop::create(Job& job,
+                                                                       const std::string& name,
+                                                                       const AnyDataset& dataset,
+                                                                       const EvalOptions& options) {
+  set_up_evaluation(core_of(job), name, options, dataset.size);
+  return std::make_unique<Evaluation>(core_of(job), name, dataset, options);
+}
+
+}  // namespace limber

@@ -1,0 +1,55 @@
+#include "limber/runtime/step_driver.hpp"
+
+#include "engine/job_core.hpp"
+#include "engine/step_engine.hpp"
+
+namespace limber {
+
+// The loop over one step's micro-batches.
+struct StepDriver::Impl final : detail::Loop {
+  Impl(JobCore& job, const std::string& name, const LoaderOptions& options)
+      : core(job), driver(Driver::create(job, name, options, std::nullopt)), step(*driver) {}
+
+  bool enter() override {
+    driver->plan_step(samples);
+    driver->note_data_ready();
+    return true;
+  }
+
+  bool advance() override {
+    if (!driver->advance()) return false;
+    driver->note_data_ready();
+    return true;
+  }
+
+  void abandon(bool by_exception) noexcept override {
+    core.defer_failure([&] { driver->abandon_step(by_exception); });
+  }
+
+  JobCore& core;
+  std::shared_ptr<Driver> driver;
+  Step step;
+  std::int64_t samples = 0;
+};
+
+StepDriver::StepDriver(Job& job, const std::string& name, const LoaderOptions& options)
+    : impl_(std::make_shared<Impl>(core_of(job), name, options)) {}
+
+std::optional<std::int64_t> StepDriver::begin_step() {
+  return impl_->driver->begin_step();
+}
+
+detail::LoopRange<Step> StepDriver::micro_batches(std::int64_t samples) {
+  impl_->samples = samples;
+  return {*impl_, impl_->step};
+}
+
+void StepDriver::end_pass() {
+  impl_->driver->end_pass();
+}
+
+std::int64_t StepDriver::batch_size() const {
+  return impl_->driver->state().batch_size;
+}
+
+}  // namespace limber

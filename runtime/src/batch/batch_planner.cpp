@@ -1,0 +1,131 @@
+#include "batch/batch_planner.hpp"
+
+#include "common/agreement.hpp"
+#include "engine/job_core.hpp"
+
+namespace limber {
+namespace {
+
+// Lets the prefetchers finish what they have begun.
+constexpr std::int64_t kNoticeSteps = 2;
+
+// How often a step of one micro-batch is halved to measure the noise: often while the estimate is
+// young, less when the gain depends on it, and seldom when it is only reported.
+constexpr std::int64_t kYoungSteps = 256;
+constexpr std::int64_t kYoungInterval = 4;
+constexpr std::int64_t kUsedInterval = 8;
+constexpr std::int64_t kReportedInterval = 64;
+
+}  // namespace
+
+BatchPlanner::BatchPlanner(JobCore& core, std::string name, const LoaderOptions& options,
+                           LoaderRecord& state)
+    : core_(core),
+      name_(std::move(name)),
+      state_(state),
+      adaptive_(options.max_batch_size.value_or(0) > options.batch_size),
+      halve_steps_(options.halve_steps) {
+  const std::string first = on_rank_0(core.plane, "the choice of a batch size", [&] {
+    std::optional<std::int64_t> cap = options.max_local_batch_size;
+    if (const auto learnt = core.memory_guard.cap(name_);
+        learnt && *learnt < cap.value_or(*learnt + 1)) {
+      cap = learnt;
+      core.log.info("loader \"{}\" keeps its local batch at most {}, having run out of memory",
+                    name_, *cap);
+    }
+    return detail::to_bytes(choose_first(cap));
+  });
+  current_ = detail::from_bytes<Split>(first);
+  if (!adaptive_ || state_.batch_size == 0) state_.batch_size = current_.batch_size;
+}
+
+Split BatchPlanner::choose_first(std::optional<std::int64_t> cap) {
+  const int replicas = core_.plane.size();
+  if (!adaptive_) return split_under(state_.initial_batch_size, replicas, cap);
+
+  // Steps larger than the dataset would all be short, and none of them timed.
+  const std::int64_t smallest = state_.initial_batch_size;
+  const std::int64_t largest = std::max(
+      smallest,
+      std::min(*state_.max_batch_size, state_.dataset_size.value_or(*state_.max_batch_size)));
+  // For the same reason no replica should be padded in every step, and noise takes two samples.
+  const auto least = std::clamp<std::int64_t>(std::max(replicas, 2), smallest, largest);
+  const std::int64_t size = std::clamp(state_.batch_size, least, largest);
+  const BatchLimits limits{state_.reference_batch_size, least, largest, cap};
+  controller_ = std::make_unique<BatchController>(Allocation{core_.plane.num_nodes(), replicas},
+                                                  limits, core_.record, state_, core_.log);
+  current_ = split_under(size, replicas, cap);
+  const std::optional<Decision> decision = controller_->decide_now(current_);
+  if (decision) log_decision(*decision);
+  return decision ? decision->split : current_;
+}
+
+Split BatchPlanner::planned(std::int64_t steps_done) const {
+  return announced_ && steps_done >= announced_for_ ? *announced_ : current_;
+}
+
+StepLayout BatchPlanner::layout(std::int64_t steps_done, std::int64_t available) const {
+  const int replicas = core_.plane.size();
+  const Split plan = planned(steps_done);
+  Split split = plan;
+  if (available < plan.batch_size)
+    split = split_under(available, replicas, plan.local_bsz(replicas));
+
+  if (halve_steps_ && replicas * split.micro_batches == 1 && split.batch_size > 1) {
+    const std::int64_t interval = halving_interval(steps_done);
+    // An odd period, so that alternating updates all get their turn.
+    if (steps_done % (interval + 1) == interval) split.micro_batches = 2;
+  }
+  const bool padded = split.batch_size < replicas * split.micro_batches;
+  return {split, core_.plane.rank(), replicas, split == plan && !padded};
+}
+
+std::int64_t BatchPlanner::halving_interval(std::int64_t steps_done) const {
+  if (!adaptive_ && state_.initial_batch_size <= state_.reference_batch_size)
+    return kReportedInterval;
+  return steps_done < kYoungSteps ? kYoungInterval : kUsedInterval;
+}
+
+std::int64_t BatchPlanner::noise_interval() const {
+  return core_.plane.size() * current_.micro_batches > 1 ? 1
+                                                         : halving_interval(core_.record.step) + 1;
+}
+
+std::optional<Split> BatchPlanner::take_proposal() {
+  const std::optional<Decision> decision =
+      controller_ ? controller_->take_decision() : std::nullopt;
+  if (!decision) return std::nullopt;
+  log_decision(*decision);
+  return decision->split;
+}
+
+void BatchPlanner::log_decision(const Decision& decision) const {
+  const Split split = decision.split;
+  const int replicas = core_.plane.size();
+  const double sqr = state_.grad_sqr();
+  core_.log.info(
+      "step {}: batch size of \"{}\" {} -> {} ({} replica{} x {} micro-batch{} of {}), {}; "
+      "predicted gain {:+.0f}%, noise scale {:.0f}",
+      core_.record.step, name_, current_.batch_size, split.batch_size, replicas,
+      replicas == 1 ? "" : "s", split.micro_batches, split.micro_batches == 1 ? "" : "es",
+      split.local_bsz(replicas), decision.reason, 100 * decision.predicted_gain,
+      static_cast<double>(state_.reference_batch_size) * state_.grad_var() / sqr);
+}
+
+void BatchPlanner::announce(Split split) {
+  announced_ = split;
+  announced_for_ = core_.record.step + kNoticeSteps;
+}
+
+bool BatchPlanner::apply_announced() {
+  const bool due = announced_ && core_.record.step >= announced_for_;
+  if (due) current_ = *std::exchange(announced_, std::nullopt);
+  state_.batch_size = current_.batch_size;
+  return due;
+}
+
+void BatchPlanner::observe(Clock::time_point now) {
+  if (controller_) controller_->observe(current_, now);
+}
+
+}  // namespace limber

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <condition_variable>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "common/sampler.hpp"
+#include "common/step_layout.hpp"
+#include "limber/metrics/trace_scope.hpp"
+#include "limber/runtime/dataset.hpp"
+
+namespace limber {
+
+/// Fetches ranges of a pass's order from a dataset, on the caller's thread or ahead on others.
+class Feeder {
+ public:
+  struct Ticket {
+    std::int64_t offset = 0;  ///< In the pass's order.
+    std::int64_t size = 0;
+    std::int64_t turn = 0;  ///< Tells apart two uses of one range, as padding makes.
+
+    friend bool operator==(const Ticket&, const Ticket&) = default;
+  };
+
+  Feeder(const detail::AnyDataset& dataset, int threads, detail::TraceSwitch& tracer);
+  Feeder(const Feeder&) = delete;
+  Feeder& operator=(const Feeder&) = delete;
+
+  /// How many tickets take() can use.
+  [[nodiscard]] std::size_t lookahead() const { return 1 + 2 * threads_.size(); }
+  [[nodiscard]] const detail::Fetched& fetched() const { return fetched_; }
+
+  void begin_pass(std::uint64_t seed, bool shuffle);
+
+  /// Makes the first ticket's batch the fetched one, or throws what its fetch threw, and prefetches
+  /// the others. Earlier prefetches that are not among them are dropped, with their exceptions.
+  void take(std::span<const Ticket> tickets);
+
+  /// Drops all prefetches, and returns once no thread is using the dataset.
+  void end_pass();
+
+ private:
+  enum class State { kFree, kQueued, kFetching, kStale, kReady };
+
+  struct Entry {
+    std::unique_ptr<detail::BatchSlot> slot;
+    Ticket ticket;
+    State state = State::kFree;
+    std::vector<std::int64_t> indices;
+    std::vector<std::uint64_t> seeds;
+    std::exception_ptr error;
+  };
+
+  void fill(Entry& entry) const;
+  Entry* entry_for(const Ticket& ticket);
+  void drop_all_but(std::span<const Ticket> tickets);
+  void serve(const std::stop_token& stop);
+
+  detail::TraceSwitch& tracer_;
+  std::int64_t size_;
+  std::uint64_t seed_ = 0;
+  std::optional<Permutation> order_;
+  std::vector<Entry> entries_;
+  detail::Fetched fetched_;
+  std::mutex mutex_;
+  std::condition_variable_any queued_;
+  std::condition_variable filled_;
+  std::vector<std::jthread> threads_;
+};
+
+}  // namespace limber

@@ -1,0 +1,115 @@
+#include "engine/loader_setup.hpp"
+
+#include "common/agreement.hpp"
+#include "common/names.hpp"
+#include "engine/job_core.hpp"
+#include "engine/step_engine.hpp"
+#include "limber/base/internal/check.hpp"
+
+namespace limber {
+namespace {
+
+constexpr std::int64_t kMaxBatchSize = std::int64_t{1} << 30;
+constexpr std::int64_t kMaxDatasetSize = std::int64_t{1} << 62;
+constexpr int kMaxPrefetchThreads = 256;
+
+class Checks {
+ public:
+  Checks(JobCore& core, const std::string& name)
+      : core_(core), loader_(fmt::format("loader \"{}\"", name)) {
+    core.check_alive();
+    require_plain_name("a loader's name", name);
+  }
+
+  template <class Value>
+  void rule(bool holds, std::string_view field, const Value& value, std::string_view text) const {
+    require(holds, fmt::format("{}: {}", loader_, field), value, text);
+  }
+
+  void between(const std::string& field, std::optional<std::int64_t> value, std::int64_t least,
+               std::int64_t most) {
+    if (value) {
+      rule(*value >= least, field, *value, fmt::format("be at least {}", least));
+      rule(*value <= most, field, *value, fmt::format("be at most {}", most));
+    }
+    shared(field, text_of(value));
+  }
+
+  void shared(const std::string& field, const std::string& value) {
+    shared_.emplace_back(field, value);
+  }
+
+  void prefetch_threads(int count) const {
+    rule(count >= 0 && count <= kMaxPrefetchThreads, "prefetch_threads", count,
+         fmt::format("be from 0 to {}", kMaxPrefetchThreads));
+  }
+
+  void compare_ranks() const { require_same_on_all_ranks(core_.plane, loader_, shared_); }
+
+ private:
+  JobCore& core_;
+  std::string loader_;
+  std::vector<std::pair<std::string, std::string>> shared_;
+};
+
+}  // namespace
+
+LoaderRecord& set_up_loader(JobCore& core, const std::string& name, const LoaderOptions& options,
+                            std::optional<std::int64_t> dataset_size) {
+  Checks checks(core, name);
+  for (const auto& [id, handle] : core.drivers) {
+    const auto other = handle.lock();
+    require(!other || other->name() != name, "a loader's name", fmt::format("\"{}\"", name),
+            "differ from those of the other training loaders");
+  }
+  const std::int64_t initial = options.batch_size;
+  const std::int64_t largest = options.max_batch_size.value_or(initial);
+  const std::int64_t reference = options.reference_batch_size.value_or(initial);
+  checks.between("the dataset's size", dataset_size, 1, kMaxDatasetSize);
+  checks.between("batch_size", initial, 1, kMaxBatchSize);
+  checks.rule(largest >= initial, "max_batch_size", largest,
+              fmt::format("be at least batch_size ({})", initial));
+  checks.between("max_batch_size", options.max_batch_size, 1, kMaxBatchSize);
+  checks.between("max_local_batch_size", options.max_local_batch_size, 1, kMaxBatchSize);
+  checks.between("reference_batch_size", reference, 1, kMaxBatchSize);
+  checks.rule(static_cast<bool>(options.scaling), "scaling", "empty", "be a rule");
+  checks.rule(options.halve_steps || (largest == initial && initial <= reference), "halve_steps",
+              "false", "be true if the batch adapts or exceeds reference_batch_size");
+  checks.prefetch_threads(options.prefetch_threads);
+  checks.shared("shuffle", options.shuffle ? "true" : "false");
+  checks.compare_ranks();
+
+  const auto [entry, fresh] = core.record.loaders.try_emplace(name);
+  LoaderRecord& state = entry->second;
+  checks.rule(fresh || state.dataset_size == dataset_size, "the dataset's size",
+              text_of(dataset_size),
+              fmt::format("be what it was earlier in the job, {}; other data needs another job "
+                          "directory, or a loader of another name",
+                          text_of(state.dataset_size)));
+  checks.rule(state.position == 0 || state.shuffle == options.shuffle, "shuffle", options.shuffle,
+              "stay as it was until the pass has ended");
+  if (!fresh && state.reference_batch_size != reference) {
+    core.job_log.warn(
+        "loader \"{}\": the reference batch was {} and is now {}, which changes step.lr_factor(); "
+        "set reference_batch_size to keep it",
+        name, state.reference_batch_size, reference);
+  }
+  state.dataset_size = dataset_size;
+  state.shuffle = options.shuffle;
+  state.initial_batch_size = initial;
+  state.reference_batch_size = reference;
+  state.max_batch_size = options.max_batch_size;
+  state.max_local_batch_size = options.max_local_batch_size;
+  return state;
+}
+
+void set_up_evaluation(JobCore& core, const std::string& name, const EvalOptions& options,
+                       std::int64_t dataset_size) {
+  Checks checks(core, name);
+  checks.between("the dataset's size", dataset_size, 1, kMaxDatasetSize);
+  checks.between("local_batch_size", options.local_batch_size, 1, kMaxBatchSize);
+  checks.prefetch_threads(options.prefetch_threads);
+  checks.compare_ranks();
+}
+
+}  // namespace limber

@@ -1,0 +1,325 @@
+#include "engine/step_engine.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "batch/noise.hpp"
+#include "common/sampler.hpp"
+#include "engine/job_core.hpp"
+#include "engine/loader_setup.hpp"
+#include "limber/base/internal/check.hpp"
+#include "telemetry/device_timer.hpp"
+
+namespace limber {
+
+std::shared_ptr<Driver> Driver::create(JobCore& core, const std::string& name,
+                                       const LoaderOptions& options,
+                                       std::optional<std::int64_t> dataset_size) {
+  auto driver = std::make_shared<Driver>(core, name, options,
+                                         set_up_loader(core, name, options, dataset_size));
+  const std::int64_t id = core.drivers.empty() ? 1 : core.drivers.rbegin()->first + 1;
+  std::erase_if(core.drivers, [](const auto& entry) { return entry.second.expired(); });
+  core.drivers[id] = driver;
+  return driver;
+}
+
+Driver::Driver(JobCore& core, const std::string& name, const LoaderOptions& options,
+               LoaderRecord& state)
+    : core_(core),
+      name_(name),
+      scaling_(options.scaling),
+      state_(state),
+      planner_(core, name, options, state),
+      seed_(derive_seed(core.record.seed, "steps")) {}
+
+bool Driver::open_pass() {
+  core_.check_alive();
+  if (core_.phase != Phase::kBetweenSteps) {
+    throw UsageError(fmt::format("loader \"{}\" began a step inside another training step", name_));
+  }
+  // A custom loader may go on to the next epoch without having called end_pass.
+  if (pass_place_ != core_.course.place()) {
+    if (state_.dataset_size) refuse_inside_another_pass();
+    pass_replayed_ = !core_.course.begin_pass(name_);
+    pass_place_ = core_.course.place();
+  }
+  return !pass_replayed_;
+}
+
+// After a restart the outer pass goes on in its middle, and the inner ones could not be told apart.
+void Driver::refuse_inside_another_pass() const {
+  for (const auto& [id, handle] : core_.drivers) {
+    const auto other = handle.lock();
+    if (other && other->pass_place_ == core_.course.place()) {
+      throw UsageError(fmt::format("loader \"{}\" began a pass before that of loader \"{}\" ended",
+                                   name_, other->name_));
+    }
+  }
+}
+
+std::optional<std::int64_t> Driver::begin_step() {
+  const auto has_step = [this] {
+    return state_.position != state_.dataset_size && core_.course.wants_step();
+  };
+  if (open_pass() && has_step()) {
+    core_.between_steps();  // which may decide to finish
+    if (has_step()) {
+      if (planner_.apply_announced()) warmed_up_ = false;
+      stage_ = Stage::kBegun;
+      step_began_ = Clock::now();
+      core_.telemetry.begin_step(step_began_);
+      mark_on_device(core_, StepPoint::kStart);
+      return planner_.current().batch_size;
+    }
+  }
+  end_pass();
+  return std::nullopt;
+}
+
+void Driver::plan_step(std::int64_t samples) {
+  if (stage_ != Stage::kBegun) throw UsageError("micro_batches needs a begin_step before it");
+  require(samples >= 1 && samples <= planner_.current().batch_size, "a step's number of samples",
+          samples, "be from 1 to the size that begin_step returned");
+  layout_ = planner_.layout(core_.record.step, samples);
+  step_number_ = core_.record.step + 1;
+  progress_before_ = core_.record.progress;
+  noise_ = state_.noise;
+  micro_number_ = 0;
+
+  const bool untried =
+      core_.memory_guard.begin_step(name_, layout_.split.local_bsz(layout_.replicas));
+  // A launch that runs out of memory saves nothing.
+  if (untried && core_.record.step > 0) core_.checkpointer.cover(core_.record.step);
+  core_.states.copy_for_rollback();
+  core_.phase = Phase::kComputing;
+  core_.step_disturbed = untried;
+  start_timing(step_began_);
+  begin_micro_batch();
+}
+
+void Driver::start_timing(Clock::time_point now) {
+  micro_began_ = now;
+  core_.profiler.start(planner_.current().local_bsz(layout_.replicas), now);
+}
+
+void Driver::begin_micro_batch() {
+  micro_batch_ = layout_.micro_batch(micro_number_);
+  weight_ = micro_batch_.padding ? 0 : static_cast<double>(micro_batch_.range.size);
+  stage_ = Stage::kComputing;
+}
+
+void Driver::note_data_ready() {
+  const Clock::time_point now = Clock::now();
+  core_.profiler.add_data_wait(seconds_between(micro_began_, now));
+  core_.telemetry.enter(Activity::kCompute, now);
+  mark_on_device(core_, StepPoint::kDataReady);
+  for (const auto& handle : core_.gradients) {
+    const auto gradients = handle.lock();
+    if (gradients && gradients->options.zero_on_advance) gradients->buffer->zero();
+  }
+  core_.for_each_companion([this](StepCompanion& each) { each.begin_micro_batch(*this); });
+}
+
+void Driver::set_weight(double weight) {
+  if (stage_ != Stage::kComputing) throw UsageError("step.set_weight must come before step.reduce");
+  require(weight >= 0 && std::isfinite(weight), "a micro-batch's weight", weight,
+          "be finite and at least 0");
+  if (!micro_batch_.padding) weight_ = weight;
+}
+
+void Driver::check_gradients(std::span<Gradients* const> gradients) {
+  if (micro_number_ > 0) {
+    if (std::ranges::equal(gradients, reduced_)) return;
+    throw UsageError("every micro-batch of an optimizer step must reduce the same Gradients");
+  }
+  reduced_.clear();
+  for (Gradients* next : gradients) {
+    if (std::ranges::count(reduced_, next) > 0)
+      throw UsageError("step.reduce was given the same Gradients twice");
+    reduced_.push_back(next);
+  }
+  if (reduced_.empty()) throw UsageError("step.reduce needs at least one Gradients");
+}
+
+bool Driver::reduce(std::span<Gradients* const> gradients) {
+  core_.check_alive();
+  if (stage_ != Stage::kComputing)
+    throw UsageError("step.reduce was called twice for one micro-batch");
+  check_gradients(gradients);
+  stage_ = Stage::kReduced;
+  if (!is_last()) {
+    for (Gradients* each : gradients) core_of(*each).buffer->accumulate(weight_);
+    core_.for_each_companion([this](StepCompanion& each) { each.end_micro_batch(*this); });
+    if (core_.plane.failed()) core_.plane.raise();
+    return false;
+  }
+
+  const Clock::time_point began = Clock::now();
+  core_.telemetry.enter(Activity::kSync, began);
+  const bool urgent = core_.has_urgent_vote();
+  mark_on_device(core_, StepPoint::kSyncBegan);
+  for (Gradients* each : gradients) core_of(*each).buffer->queue_reduce(weight_, urgent);
+  core_.for_each_companion([this](StepCompanion& each) { each.end_micro_batch(*this); });
+  Reduction sum = core_of(*gradients.front()).buffer->reduce(weight_, urgent);
+  for (Gradients* each : gradients.subspan(1)) {
+    const Reduction part = core_of(*each).buffer->reduce(weight_, false);
+    sum.mean_sqr += part.mean_sqr;
+    sum.scatter += part.scatter;
+  }
+  core_.for_each_companion([&](StepCompanion& each) {
+    if (!each.reduce(*this)) sum.mean_sqr = NAN;
+  });
+  mark_on_device(core_, StepPoint::kSyncEnded);
+  reduced_at_ = Clock::now();
+  core_.telemetry.enter(Activity::kUpdate, reduced_at_);
+  core_.profiler.add_sync_time(seconds_between(began, reduced_at_));
+  updates_ = conclude(sum);
+  core_.phase = Phase::kUpdating;
+  return updates_;
+}
+
+bool Driver::conclude(const Reduction& reduction) {
+  reduction_ = reduction;
+  core_.hurry = reduction.flagged;
+  if (reduction.weight == 0) {
+    core_.job_log.warn("step {}: every weight is 0, so the update is skipped", step_number_);
+    core_.roll_back();
+    return false;
+  }
+  if (std::isfinite(reduction.mean_sqr)) {
+    observe_noise(noise_, reduction, layout_.split.batch_size,
+                  gain() * static_cast<double>(planner_.noise_interval()));
+    core_.for_each_companion([](StepCompanion& each) { each.accept_step(); });
+    return true;
+  }
+  const int in_a_row = core_.record.skipped_in_a_row + 1;
+  if (in_a_row >= core_.settings.limit.non_finite_steps) {
+    core_.fail_together(fmt::format(
+        "the gradient was not finite in {} steps in a row, up to step {} (limit.non_finite_steps); "
+        "the learning rate may be too high",
+        in_a_row, step_number_));
+  }
+  core_.job_log.warn("step {}: the gradient is not finite, so the update is skipped", step_number_);
+  core_.roll_back();
+  return false;
+}
+
+bool Driver::timed() const {
+  return warmed_up_ && layout_.typical && !core_.step_disturbed;
+}
+
+bool Driver::advance() {
+  core_.check_alive();
+  if (stage_ == Stage::kComputing) {
+    throw UsageError(fmt::format("loader \"{}\" advanced without a call to step.reduce", name_));
+  }
+  if (is_last()) {
+    commit();
+    return false;
+  }
+  const Clock::time_point now = Clock::now();
+  const std::int64_t local_bsz = planner_.current().local_bsz(layout_.replicas);
+  if (timed()) commit_step_time(core_, StepKind::kAccumulation, local_bsz, now);
+  core_.telemetry.enter(Activity::kData, now);
+  start_timing(now);
+  mark_on_device(core_, StepPoint::kStart);
+  ++micro_number_;
+  begin_micro_batch();
+  return true;
+}
+
+void Driver::commit() {
+  if (stage_ == Stage::kCommitted) return;
+  if (stage_ != Stage::kReduced || !is_last()) {
+    throw UsageError("step.commit must follow the step.reduce of a step's last micro-batch");
+  }
+  const Clock::time_point now = Clock::now();
+  if (timed() && updates_) {
+    core_.profiler.add_update_time(seconds_between(reduced_at_, now));
+    commit_step_time(core_, StepKind::kOptimizer, planner_.current().local_bsz(layout_.replicas),
+                     now);
+  }
+  JobRecord& record = core_.record;
+  const std::int64_t samples = layout_.split.batch_size;
+  if (updates_) {
+    state_.noise = noise_;
+    record.progress += gain();
+    // Whole numbers up to the reference batch, so that effective epochs end exactly on time.
+    state_.effective_samples += scale() <= 1
+                                    ? static_cast<double>(samples)
+                                    : gain() * static_cast<double>(state_.reference_batch_size);
+    record.skipped_in_a_row = 0;
+  } else if (reduction_.weight > 0) {
+    ++record.skipped_in_a_row;
+  }
+  ++record.step;
+  record.samples += samples;
+  state_.position += samples;
+
+  stage_ = Stage::kCommitted;
+  warmed_up_ = true;
+  core_.phase = Phase::kBetweenSteps;
+  core_.memory_guard.complete_step();
+  core_.note_step_time(seconds_between(step_began_, now));
+  planner_.observe(now);
+  core_.hints.observe(record.profile, state_, now);
+  core_.telemetry.end_step(state_, now);
+}
+
+void Driver::abandon_step(bool by_exception) {
+  if (stage_ != Stage::kComputing && stage_ != Stage::kReduced) return;
+  if (core_.phase == Phase::kUpdating && !by_exception) {
+    commit();  // the update has been applied, so it counts
+    return;
+  }
+  core_.telemetry.abandon_step(by_exception);
+  for (const auto& handle : core_.gradients) {
+    if (const auto gradients = handle.lock()) gradients->buffer->discard_accumulated();
+  }
+  if (!by_exception) core_.memory_guard.abandon_step();
+  // After an exception in the update the state stays unfit to save.
+  if (core_.phase == Phase::kComputing) {
+    core_.roll_back();
+    core_.phase = Phase::kBetweenSteps;
+  }
+  stage_ = Stage::kIdle;
+}
+
+void Driver::abandon_pass(bool by_exception) {
+  abandon_step(by_exception);
+  if (!std::exchange(pass_place_, std::nullopt) || core_.interrupted_with) return;
+  if (by_exception) {
+    core_.course.suspend_pass(name_);
+    return;
+  }
+  core_.course.end_pass(name_);
+  if (!core_.course.in_loop()) core_.checkpointer.save_alone();
+}
+
+void Driver::end_pass() {
+  if (stage_ == Stage::kBegun) core_.telemetry.abandon_step(false);
+  stage_ = Stage::kIdle;
+  if (!std::exchange(pass_place_, std::nullopt) || pass_replayed_) return;
+  core_.course.end_pass(name_);
+  core_.between_loops();
+  if (!core_.course.in_loop()) core_.checkpointer.save("the save after a pass");
+}
+
+std::uint64_t Driver::seed() const {
+  return derive_seed(derive_seed(seed_, step_number_), micro_batch_.index);
+}
+
+double Driver::scale() const {
+  return static_cast<double>(layout_.split.batch_size) /
+         static_cast<double>(state_.reference_batch_size);
+}
+
+double Driver::gain() const {
+  return limber::gain({noise_.grad_sqr(), noise_.grad_var(state_.reference_batch_size)}, scale());
+}
+
+double Driver::lr_factor() const {
+  return scaling_({.scale = scale(), .gain = gain(), .progress = progress_before_});
+}
+
+}  // namespace limber

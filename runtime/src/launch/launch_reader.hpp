@@ -1,0 +1,14 @@
+#pragma once
+
+#include "common/environment.hpp"
+#include "limber/collective/internal/group_options.hpp"
+
+namespace limber {
+
+/// This rank, the replica count, the job directory and how to find rank 0, as the launcher's
+/// variables give them. Throws a UsageError that names a bad variable.
+///
+/// A coordinator without a host is one that AdaptDL's supervisor has yet to name.
+GroupOptions read_launch(const Variables& variables);
+
+}  // namespace limber

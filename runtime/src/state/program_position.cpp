@@ -1,0 +1,209 @@
+#include "state/program_position.hpp"
+
+#include <algorithm>
+
+#include "common/sampler.hpp"
+#include "limber/base/internal/check.hpp"
+
+namespace limber {
+namespace {
+
+constexpr std::string_view kPerEpoch = "epoch:";
+
+}  // namespace
+
+Course::Course(JobRecord& record, std::optional<std::int64_t> step_limit, Logger log)
+    : record_(record), step_limit_(step_limit), log_(std::move(log)) {
+  for (const auto& [name, loader] : record.loaders) {
+    const int passes = loader.passes_done + (loader.position > 0 ? 1 : 0);
+    if (passes > 0) passes_ahead_[name] = passes;
+  }
+}
+
+bool Course::at_rest() const {
+  return !in_loop() && record_.step > 0 &&
+         std::ranges::all_of(record_.loaders,
+                             [](const auto& loader) { return loader.second.position == 0; });
+}
+
+bool Course::caught_up() const {
+  return section_ > record_.section || (!replaying() && passes_ahead_.empty());
+}
+
+void Course::open_loop(Goal goal) {
+  if (in_loop()) throw UsageError("a loop over the job's epochs cannot be inside another");
+  refuse_inside_once("a loop over the job's epochs");
+  if (std::exchange(loop_suspended_, false) && record_.section < section_) section_ -= 2;
+  goal_ = goal;
+  ++section_;
+  passes_begun_.clear();
+}
+
+bool Course::has_epoch() const {
+  if (replaying() || at_step_limit()) return false;
+  if (record_.epoch_begun && goal_->effective) return true;  // its body must finish
+  if (!goal_->effective && record_.epoch >= goal_->epochs) return false;
+  return record_.epoch_begun || wants_step();
+}
+
+void Course::begin_epoch() {
+  move_record_to(section_);
+  done_before_epoch_ = record_.epoch_begun ? std::nullopt : std::optional(epochs_done());
+  record_.epoch_begun = true;
+}
+
+void Course::require_progress() const {
+  if (!goal_->effective || !wants_step() || !done_before_epoch_) return;
+  if (epochs_done() > *done_before_epoch_) return;
+  throw UsageError(fmt::format(
+      "epoch {} brought job.effective_epochs no nearer its end: each epoch must update the model, "
+      "through DataLoaders whose names stay the same",
+      record_.epoch));
+}
+
+void Course::end_epoch() {
+  if (pass_cut_short_) return;
+  ++record_.epoch;
+  record_.epoch_begun = false;
+  std::erase_if(record_.done_once,
+                [](const std::string& key) { return key.starts_with(kPerEpoch); });
+  clear_passes();
+}
+
+void Course::close_loop(bool for_good) {
+  last_fraction_ = fraction_done();
+  goal_.reset();
+  ++section_;
+  passes_begun_.clear();
+  if (for_good && !pass_cut_short_) move_record_to(section_);
+}
+
+void Course::suspend_loop() {
+  close_loop(false);
+  loop_suspended_ = true;
+}
+
+// A program with no loop at all may have come only to read the states.
+void Course::end_program() {
+  if (replaying() && section_ > 0) {
+    throw UsageError(
+        "the program ended before the place where its checkpoint was taken: every launch must "
+        "reach the same loops over epochs, which skip by themselves what is done");
+  }
+  if (!passes_begun_.empty()) warn_of_missed_passes();
+}
+
+bool Course::begin_pass(const std::string& loader) {
+  refuse_inside_once(fmt::format("a pass of loader \"{}\"", loader));
+  if (replaying() || (section_ > record_.section && at_step_limit())) return false;
+  move_record_to(section_);
+  if (const auto ahead = passes_ahead_.find(loader);
+      ahead != passes_ahead_.end() && --ahead->second == 0) {
+    passes_ahead_.erase(ahead);
+  }
+  LoaderRecord& state = record_.loaders.at(loader);
+  state.section = section_;
+  return passes_begun_[loader]++ >= state.passes_done;
+}
+
+bool Course::wants_step() const {
+  return !record_.finish_reason && !at_step_limit() && !goal_reached();
+}
+
+void Course::end_pass(const std::string& loader) {
+  LoaderRecord& state = record_.loaders.at(loader);
+  if (at_step_limit() && state.position != state.dataset_size) {
+    pass_cut_short_ = true;
+    return;
+  }
+  ++state.passes_done;
+  state.position = 0;
+}
+
+std::uint64_t Course::pass_seed(const std::string& loader) const {
+  std::uint64_t seed = derive_seed(record_.seed, loader);
+  for (const int label : {record_.section, record_.epoch, record_.loaders.at(loader).passes_done}) {
+    seed = derive_seed(seed, label);
+  }
+  return seed;
+}
+
+bool Course::once(const std::string& name, const std::function<void()>& action) {
+  const std::string key = std::string(in_loop() ? kPerEpoch : "job:") + name;
+  if (record_.done_once.contains(key)) return false;
+  const std::optional<std::string> outer = std::exchange(running_once_, name);
+  try {
+    action();
+  } catch (...) {
+    running_once_ = outer;
+    throw;
+  }
+  running_once_ = outer;
+  record_.done_once.insert(key);
+  return true;
+}
+
+// Loops and passes are recognised by their order, which skipping one would change.
+void Course::refuse_inside_once(std::string_view what) const {
+  if (!running_once_) return;
+  throw UsageError(fmt::format(
+      "{} cannot be inside job.once(\"{}\"); a restart skips it by itself once it is done", what,
+      *running_once_));
+}
+
+void Course::warn_of_missed_passes() {
+  for (const auto& [loader, passes] : std::exchange(passes_ahead_, {})) {
+    log_.warn(
+        "the checkpoint knows of {} more passes of loader \"{}\" than this launch has reached, so "
+        "samples may be lost; every launch must reach the same passes",
+        passes, loader);
+  }
+}
+
+double Course::fraction_done() const {
+  if (!goal_) return last_fraction_;
+  return goal_->epochs > 0 ? std::min(1.0, epochs_done() / goal_->epochs) : 1;
+}
+
+bool Course::goal_reached() const {
+  return goal_ && goal_->effective && epochs_done() >= goal_->epochs;
+}
+
+// The loop's loaders count in proportion to their sizes. In the first epoch, one that has not been
+// used yet is taken to be among them.
+double Course::epochs_done() const {
+  double size = 0;
+  double done = 0;
+  bool any_dataset = false;
+  for (const auto& [name, loader] : record_.loaders) {
+    if (!loader.dataset_size) continue;
+    any_dataset = true;
+    if (loader.section ? *loader.section != section_ : record_.epoch > 0) continue;
+    size += static_cast<double>(*loader.dataset_size);
+    const std::int64_t used = loader.passes_done > 0 ? *loader.dataset_size : loader.position;
+    done += goal_->effective ? loader.effective_samples : static_cast<double>(used);
+  }
+  if (!any_dataset && goal_->effective && (record_.epoch > 0 || !record_.loaders.empty())) {
+    throw UsageError(
+        "job.effective_epochs needs a DataLoader, whose size defines an epoch; with a "
+        "stream, call job.finish once job.progress() is far enough");
+  }
+  return (goal_->effective ? 0 : record_.epoch) + (size > 0 ? done / size : 0);
+}
+
+void Course::move_record_to(int section) {
+  if (record_.section == section) return;
+  record_.section = section;
+  clear_passes();
+}
+
+void Course::clear_passes() {
+  warn_of_missed_passes();
+  passes_begun_.clear();
+  for (auto& [name, loader] : record_.loaders) {
+    loader.passes_done = 0;
+    loader.position = 0;
+  }
+}
+
+}  // namespace limber

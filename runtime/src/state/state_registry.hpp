@@ -1,0 +1,46 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+
+#include "limber/collective/internal/control_plane.hpp"
+#include "state/tracked_state.hpp"
+
+namespace limber {
+
+using StateBytes = std::map<std::string, std::string>;
+
+/// The trainer's tracked states, and those from the checkpoint that it has not asked for yet.
+class StateRegistry {
+ public:
+  explicit StateRegistry(ControlPlane& plane) : plane_(plane) {}
+
+  void resume_from(StateBytes saved);
+  /// The job has moved past its checkpoint, so a state that the checkpoint lacks is simply new.
+  void note_caught_up() { catching_up_ = false; }
+
+  /// Collective. Loads the state from the checkpoint or from rank 0, and returns the bytes that it
+  /// was loaded from. It is tracked for as long as the caller keeps it.
+  std::string add(const std::shared_ptr<TrackedState>& state);
+
+  /// Overwrites `states`, reusing its strings.
+  void write_all(StateBytes& states) const;
+
+  /// The states whose handles have ended, in this launch or before it.
+  [[nodiscard]] std::set<std::string> ended() const;
+
+  void copy_for_rollback();
+  void roll_back();
+
+ private:
+  ControlPlane& plane_;
+  std::map<std::string, std::weak_ptr<TrackedState>> states_;
+  StateBytes unclaimed_;
+  std::set<std::string> ended_before_;
+  bool catching_up_ = false;
+  bool any_rollback_ = false;
+};
+
+}  // namespace limber

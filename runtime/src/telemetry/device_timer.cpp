@@ -1,0 +1,86 @@
+#include "telemetry/device_timer.hpp"
+
+#include <algorithm>
+
+#include "engine/job_core.hpp"
+
+namespace limber {
+namespace {
+
+constexpr std::size_t slot(StepPoint point) {
+  return static_cast<std::size_t>(point);
+}
+
+}  // namespace
+
+DeviceTimer::DeviceTimer(JobCore& core)
+    : core_(core), profiler_(core.record.profile, core.plane.num_nodes(), core.plane.size()) {}
+
+void DeviceTimer::mark(StepPoint point) {
+  if (point == StepPoint::kStart) current_.placed.reset();
+  // A stream is only known to exist while its Gradients do.
+  for (const auto& handle : core_.gradients) {
+    const auto gradients = handle.lock();
+    if (!gradients || gradients->options.device != Device::kCuda) continue;
+    std::unique_ptr<StreamMark>& mark = current_.marks[slot(point)];
+    if (!mark) mark = core_.gpu->make_mark();
+    mark->place(gradients->options.stream);
+    current_.placed.set(slot(point));
+    return;
+  }
+  latest_.reset();
+}
+
+bool DeviceTimer::commit(StepKind kind, std::int64_t local_bsz) {
+  mark(StepPoint::kEnd);
+  const bool reduced = kind == StepKind::kOptimizer;
+  if (current_.placed.count() != (reduced ? kPoints : kPoints - 2)) return false;
+  if (reduced) read_passed();
+  current_.kind = kind;
+  current_.local_bsz = local_bsz;
+  unread_.push_back(std::exchange(current_, {}));
+  if (!spare_.empty()) {
+    current_.marks = std::move(spare_.back().marks);
+    spare_.pop_back();
+  }
+  return true;
+}
+
+void DeviceTimer::read_passed() {
+  const auto passed = [](const Timing& timing) {
+    for (std::size_t point = kPoints; point-- > 0;) {
+      if (timing.placed[point] && !timing.marks[point]->passed()) return false;
+    }
+    return true;
+  };
+  for (; !unread_.empty() && passed(unread_.front()); unread_.pop_front()) {
+    Timing& timing = unread_.front();
+    const auto seconds = [&](StepPoint from, StepPoint to) {
+      return std::max(0.0, timing.marks[slot(to)]->seconds_after(*timing.marks[slot(from)]));
+    };
+    const Clock::time_point start;
+    profiler_.start(timing.local_bsz, start);
+    profiler_.add_data_wait(seconds(StepPoint::kStart, StepPoint::kDataReady));
+    if (timing.kind == StepKind::kOptimizer) {
+      const Parts parts{Seconds(seconds(StepPoint::kSyncBegan, StepPoint::kSyncEnded)),
+                        Seconds(seconds(StepPoint::kSyncEnded, StepPoint::kEnd))};
+      profiler_.add_sync_time(parts.sync.count());
+      profiler_.add_update_time(parts.update.count());
+      latest_ = parts;
+    }
+    const Seconds whole(seconds(StepPoint::kStart, StepPoint::kEnd));
+    profiler_.commit(timing.kind, start + std::chrono::round<Clock::duration>(whole));
+    spare_.push_back(std::move(timing));
+  }
+}
+
+void mark_on_device(JobCore& core, StepPoint point) {
+  if (core.device_timer) core.device_timer->mark(point);
+}
+
+void commit_step_time(JobCore& core, StepKind kind, std::int64_t local_bsz, Clock::time_point now) {
+  if (core.device_timer && core.device_timer->commit(kind, local_bsz)) return;
+  core.profiler.commit(kind, now);
+}
+
+}  // namespace limber

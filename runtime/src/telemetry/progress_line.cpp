@@ -1,0 +1,101 @@
+#include "telemetry/progress_line.hpp"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+
+#include "engine/job_core.hpp"
+#include "launch/settings_reader.hpp"
+#include "limber/metrics/internal/wording.hpp"
+
+namespace limber {
+namespace {
+
+constexpr double kRedrawSeconds = 0.25;
+
+bool variable_is(const char* name, std::string_view value) {
+  const char* const text = std::getenv(name);
+  return text != nullptr && text == value;
+}
+
+// `limber run` sets the variable when it passes standard error on to a terminal.
+bool writes_to_terminal() {
+  if (variable_is("TERM", "dumb") || variable_is("LIMBER_TERMINAL", "0")) return false;
+  return variable_is("LIMBER_TERMINAL", "1") || isatty(STDERR_FILENO) != 0;
+}
+
+// The cursor goes back to the start, where other output will overwrite the line.
+void draw(std::string_view text) {
+  winsize window{};
+  const bool known = ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col > 0;
+  const std::string line =
+      fmt::format("{}\x1b[K\r", text.substr(0, known ? window.ws_col - 1 : 79));
+  std::fwrite(line.data(), 1, line.size(), stderr);
+}
+
+}  // namespace
+
+ProgressLine::ProgressLine(const JobCore& core) : core_(core), on_terminal_(writes_to_terminal()) {
+  const bool wanted = core.plane.rank() == 0 && core.settings.log.progress_seconds > 0 &&
+                      log_level(core.settings) <= LogLevel::kInfo;
+  due_ = wanted ? Clock::time_point::min() : Clock::time_point::max();
+}
+
+void ProgressLine::clear() {
+  if (std::exchange(drawn_, false)) draw("");
+}
+
+void ProgressLine::show(const LoaderRecord& loader, Clock::time_point now) {
+  const Mark mark{now, core_.record.step, core_.record.samples,
+                  core_.course.in_loop() ? core_.course.fraction_done() : 0};
+  if (first_ && on_terminal_) {
+    draw(describe(loader, mark));
+    drawn_ = true;
+  } else if (first_) {
+    core_.log.info("{}", describe(loader, mark));
+  }
+  if (!first_ || mark.fraction < previous_.fraction) first_ = mark;  // a new loop over epochs
+  previous_ = mark;
+  const Seconds interval(on_terminal_ ? kRedrawSeconds : core_.settings.log.progress_seconds);
+  due_ = now + std::chrono::duration_cast<Clock::duration>(interval);
+}
+
+std::string ProgressLine::describe(const LoaderRecord& loader, const Mark& now) const {
+  const double rate = static_cast<double>(now.samples - previous_.samples) /
+                      seconds_between(previous_.time, now.time);
+  std::string text = fmt::format("step {}, epoch {}, batch {}, {} samples/s", now.step,
+                                 core_.record.epoch, loader.batch_size, quantity_text(rate));
+
+  // Whichever ends the job first, the epochs or the step limit.
+  double done = now.fraction;
+  double times_elapsed = HUGE_VAL;
+  if (done > first_->fraction) times_elapsed = (1 - done) / (done - first_->fraction);
+  if (const auto limit = core_.settings.limit.steps) {
+    const double by_steps =
+        static_cast<double>(*limit - now.step) / static_cast<double>(now.step - first_->step);
+    if (by_steps < times_elapsed) {
+      times_elapsed = by_steps;
+      done = static_cast<double>(now.step) / static_cast<double>(*limit);
+    }
+  }
+  if (!std::isfinite(times_elapsed)) return text;
+  const double left = std::ceil(times_elapsed * seconds_between(first_->time, now.time));
+  return fmt::format("{}, {:.0f}%, {} left", text, std::floor(100 * done), duration_text(left));
+}
+
+Logger over_progress_line(const Logger& log, LogLevel level) {
+  if (!writes_to_terminal() || isatty(STDERR_FILENO) == 0) return log;  // `limber run` erases it
+  return {[log](LogLevel severity, std::string_view message) {
+            draw("");
+            if (severity == LogLevel::kDebug) log.debug("{}", message);
+            if (severity == LogLevel::kInfo) log.info("{}", message);
+            if (severity == LogLevel::kWarning) log.warn("{}", message);
+            if (severity == LogLevel::kError) log.error("{}", message);
+          },
+          level};
+}
+
+}  // namespace limber
