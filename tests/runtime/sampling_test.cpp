@@ -171,20 +171,20 @@ TEST_F(Loader, AFetchsExceptionReachesTheLoopAtItsOwnBatch) {
 TEST(Prefetch, RunsAheadAndDiscardsStaleBatchesWithTheirExceptions) {
   Flawed data;
   detail::TraceSwitch never_on;
-  Feeder feeder(detail::AnyDataset(data), 1, never_on);
+  BatchFetcher fetcher(detail::AnyDataset(data), 1, never_on);
   const auto fetched = [&] {
-    return detail::BatchSlotOf<Flawed>::batch_in(*feeder.fetched().slot);
+    return detail::BatchSlotOf<Flawed>::batch_in(*fetcher.fetched().slot);
   };
-  feeder.begin_pass(0, false);
-  feeder.take(std::array<Feeder::Ticket, 3>{{{10, 10, 0}, {20, 10, 1}, {30, 10, 2}}});
+  fetcher.begin_pass(0, false);
+  fetcher.take(std::array<BatchFetcher::Ticket, 3>{{{10, 10, 0}, {20, 10, 1}, {30, 10, 2}}});
   EXPECT_EQ(fetched(), 10);
   ASSERT_TRUE(eventually([&] { return data.fetches == 3; }));
 
-  feeder.take(std::array<Feeder::Ticket, 2>{{{20, 10, 1}, {30, 20, 2}}});
+  fetcher.take(std::array<BatchFetcher::Ticket, 2>{{{20, 10, 1}, {30, 20, 2}}});
   EXPECT_EQ(fetched(), 20);
-  feeder.take(std::array<Feeder::Ticket, 1>{{{30, 20, 2}}});
+  fetcher.take(std::array<BatchFetcher::Ticket, 1>{{{30, 20, 2}}});
   EXPECT_EQ(fetched(), 30);
-  EXPECT_EQ(feeder.fetched().request.indices.size(), 20);
+  EXPECT_EQ(fetcher.fetched().request.indices.size(), 20);
   EXPECT_EQ(data.fetches, 4);
 }
 

@@ -76,7 +76,7 @@ std::string encode_hints(const ProfileTable& profile, const LoaderRecord& loader
   return hints.dump(2) + '\n';
 }
 
-struct Hints::Outlets {
+struct Hints::Destinations {
   void deliver(const ProfileTable& profile, const LoaderRecord& loader) {
     std::string json;
     attempt(file_failing, "write hints.json", [&] {
@@ -103,7 +103,7 @@ struct Hints::Outlets {
   }
 
   std::filesystem::path file;
-  std::optional<Supervisor> supervisor;
+  std::optional<SupervisorClient> supervisor;
   int replicas = 1;
   Logger log;
 
@@ -118,30 +118,31 @@ struct Hints::Outlets {
 };
 
 Hints::~Hints() {
-  if (!outlets_) return;
-  const std::scoped_lock lock(outlets_->mutex);
-  outlets_->closed = true;
+  if (!destinations_) return;
+  const std::scoped_lock lock(destinations_->mutex);
+  destinations_->closed = true;
 }
 
 void Hints::begin(const std::filesystem::path& directory,
-                  const std::optional<Supervisor>& supervisor, int replicas, const Logger& log) {
+                  const std::optional<SupervisorClient>& supervisor, int replicas,
+                  const Logger& log) {
   if (directory.empty() && !supervisor) return;
-  outlets_ = std::make_shared<Outlets>();
-  if (!directory.empty()) outlets_->file = directory / "hints.json";
-  outlets_->supervisor = supervisor;
-  outlets_->replicas = replicas;
-  outlets_->log = log;
+  destinations_ = std::make_shared<Destinations>();
+  if (!directory.empty()) destinations_->file = directory / "hints.json";
+  destinations_->supervisor = supervisor;
+  destinations_->replicas = replicas;
+  destinations_->log = log;
   due_ = Clock::now();
 }
 
 void Hints::publish(const ProfileTable& profile, const LoaderRecord& loader) {
   pause_ = std::clamp(2 * pause_, kFirstPause, kLongestPause);
   due_ = deadline_after(pause_);
-  if (outlets_->writing.exchange(true)) return;
+  if (destinations_->writing.exchange(true)) return;
   try {
-    std::thread(&Outlets::deliver, outlets_, profile, loader).detach();
+    std::thread(&Destinations::deliver, destinations_, profile, loader).detach();
   } catch (const std::system_error&) {
-    outlets_->writing = false;  // there may be a thread to spare next time
+    destinations_->writing = false;  // there may be a thread to spare next time
   }
 }
 

@@ -11,7 +11,7 @@
 
 namespace limber {
 
-struct Supervisor;
+struct SupervisorClient;
 
 /// What a scheduler needs to size the job, as JSON in AdaptDL's terms. Takes a fit.
 std::string encode_hints(const ProfileTable& profile, const LoaderRecord& loader, int replicas);
@@ -26,8 +26,8 @@ class Hints {
   ~Hints();
 
   /// On rank 0. Until then, observe() does nothing.
-  void begin(const std::filesystem::path& directory, const std::optional<Supervisor>& supervisor,
-             int replicas, const Logger& log);
+  void begin(const std::filesystem::path& directory,
+             const std::optional<SupervisorClient>& supervisor, int replicas, const Logger& log);
 
   /// After each optimizer step.
   void observe(const ProfileTable& profile, const LoaderRecord& loader, Clock::time_point now) {
@@ -35,13 +35,13 @@ class Hints {
   }
 
  private:
-  struct Outlets;
+  struct Destinations;
 
   void publish(const ProfileTable& profile, const LoaderRecord& loader);
 
   Clock::time_point due_ = Clock::time_point::max();
   Seconds pause_{0};
-  std::shared_ptr<Outlets> outlets_;
+  std::shared_ptr<Destinations> destinations_;
 };
 
 }  // namespace limber

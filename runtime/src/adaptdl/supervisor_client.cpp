@@ -19,7 +19,7 @@ constexpr Seconds kMaxPause{2};
 constexpr std::chrono::milliseconds kCheckInterval{2};
 
 // Nothing while some pod has no address yet.
-std::optional<std::string> ask_for_rank_0(const Supervisor& supervisor) {
+std::optional<std::string> ask_for_rank_0(const SupervisorClient& supervisor) {
   const HttpReply reply =
       exchange(supervisor.url, {.method = "GET",
                                 .target = fmt::format("/discover/{}/{}?timeout={}", supervisor.job,
@@ -35,7 +35,8 @@ std::optional<std::string> ask_for_rank_0(const Supervisor& supervisor) {
 }
 
 // On a thread that can be left behind, since the look-up of a name cannot be interrupted.
-std::future<std::optional<std::string>> ask_after(Seconds pause, const Supervisor& supervisor) {
+std::future<std::optional<std::string>> ask_after(Seconds pause,
+                                                  const SupervisorClient& supervisor) {
   std::packaged_task<std::optional<std::string>()> task([pause, supervisor] {
     std::this_thread::sleep_for(pause);
     return ask_for_rank_0(supervisor);
@@ -50,7 +51,7 @@ struct Discovery {
   std::string obstacle = "it did not answer";
 };
 
-Discovery discover(const Supervisor& supervisor, const GroupOptions& launch, bool required) {
+Discovery discover(const SupervisorClient& supervisor, const GroupOptions& launch, bool required) {
   const auto deadline = deadline_after(required ? launch.timeouts.start : kOptionalPatience);
   Discovery found;
   Seconds pause{0};
@@ -73,19 +74,19 @@ Discovery discover(const Supervisor& supervisor, const GroupOptions& launch, boo
 
 }  // namespace
 
-std::optional<Supervisor> read_supervisor(const Variables& variables) {
+std::optional<SupervisorClient> read_supervisor(const Variables& variables) {
   const auto url = lookup(variables, "ADAPTDL_SUPERVISOR_URL");
   if (!url) return std::nullopt;
   const auto job = lookup(variables, "ADAPTDL_JOB_ID");
   require(job.has_value(), "ADAPTDL_JOB_ID", "unset", "be set with ADAPTDL_SUPERVISOR_URL");
-  return Supervisor{
+  return SupervisorClient{
       .url = parse_http_url("ADAPTDL_SUPERVISOR_URL", *url),
       .job = escape_path(job.value_or("")),
       .group = parse_number<int>("ADAPTDL_NUM_RESTARTS",
                                  lookup(variables, "ADAPTDL_NUM_RESTARTS").value_or("0"))};
 }
 
-void discover_rank_0(const std::optional<Supervisor>& supervisor, GroupOptions& launch,
+void discover_rank_0(const std::optional<SupervisorClient>& supervisor, GroupOptions& launch,
                      const Logger& log) {
   if (launch.coordinator && launch.coordinator->token.empty() && launch.rank == 0) {
     log.warn("with neither a job directory nor LIMBER_TOKEN, whoever can reach port {} can join",
@@ -116,13 +117,13 @@ void discover_rank_0(const std::optional<Supervisor>& supervisor, GroupOptions& 
   }
 }
 
-void put_hints(const Supervisor& supervisor, const std::string& json) {
+void put_hints(const SupervisorClient& supervisor, const std::string& json) {
   const HttpReply reply = exchange(
       supervisor.url, {.method = "PUT", .target = "/hints/" + supervisor.job, .json = json});
   if (reply.status / 100 != kOk / 100) throw Error(fmt::format("it answered {}", reply.status));
 }
 
-int exit_code_under(const std::optional<Supervisor>& supervisor, int code) {
+int exit_code_under(const std::optional<SupervisorClient>& supervisor, int code) {
   return supervisor && code == exit_code::kRestart ? exit_code::kStopped : code;
 }
 

@@ -13,18 +13,18 @@ class DatasetPass final : public detail::TrainingLoop {
   DatasetPass(JobCore& core, const std::string& name, const detail::AnyDataset& dataset,
               const LoaderOptions& options)
       : core_(core),
-        driver_(Driver::create(core, name, options, dataset.size)),
-        feeder_(dataset, options.prefetch_threads, core.telemetry.tracer()) {}
+        engine_(StepEngine::create(core, name, options, dataset.size)),
+        fetcher_(dataset, options.prefetch_threads, core.telemetry.tracer()) {}
 
-  Driver& driver() override { return *driver_; }
-  [[nodiscard]] const detail::Fetched& fetched() const override { return feeder_.fetched(); }
-  [[nodiscard]] std::int64_t size() const override { return *driver_->state().dataset_size; }
-  [[nodiscard]] std::int64_t batch_size() const override { return driver_->state().batch_size; }
+  StepEngine& engine() override { return *engine_; }
+  [[nodiscard]] const detail::Fetched& fetched() const override { return fetcher_.fetched(); }
+  [[nodiscard]] std::int64_t size() const override { return *engine_->state().dataset_size; }
+  [[nodiscard]] std::int64_t batch_size() const override { return engine_->state().batch_size; }
 
   bool enter() override {
-    driver_->open_pass();
+    engine_->open_pass();
     try {
-      feeder_.begin_pass(core_.course.pass_seed(driver_->name()), driver_->state().shuffle);
+      fetcher_.begin_pass(core_.position.pass_seed(engine_->name()), engine_->state().shuffle);
       return next_step();
     } catch (...) {
       abandon(true);  // there is no iterator yet to do it
@@ -33,56 +33,56 @@ class DatasetPass final : public detail::TrainingLoop {
   }
 
   bool advance() override {
-    if (!driver_->advance()) return next_step();
+    if (!engine_->advance()) return next_step();
     fetch();
     return true;
   }
 
   void abandon(bool by_exception) noexcept override {
     core_.defer_failure([&] {
-      feeder_.end_pass();
-      driver_->abandon_pass(by_exception);
+      fetcher_.end_pass();
+      engine_->abandon_pass(by_exception);
     });
   }
 
  private:
   bool next_step() {
-    const std::optional<std::int64_t> wanted = driver_->begin_step();
+    const std::optional<std::int64_t> wanted = engine_->begin_step();
     if (!wanted) {
-      feeder_.end_pass();
+      fetcher_.end_pass();
       return false;
     }
-    driver_->plan_step(std::min(*wanted, size() - driver_->state().position));
+    engine_->plan_step(std::min(*wanted, size() - engine_->state().position));
     fetch();
     return true;
   }
 
   // Takes this micro-batch, and asks for those that the plan says will follow.
   void fetch() {
-    std::int64_t position = driver_->state().position;
+    std::int64_t position = engine_->state().position;
     std::int64_t steps_done = core_.record.step;
-    StepLayout layout = driver_->layout();
+    StepLayout layout = engine_->layout();
     tickets_.clear();
-    for (std::int64_t micro = driver_->micro_number(); tickets_.size() < feeder_.lookahead();
+    for (std::int64_t micro = engine_->micro_number(); tickets_.size() < fetcher_.lookahead();
          ++micro) {
       if (micro == layout.split.micro_batches) {
         position += layout.split.batch_size;
         if (position == size()) break;
-        layout = driver_->planner().layout(++steps_done, size() - position);
+        layout = engine_->planner().layout(++steps_done, size() - position);
         micro = 0;
       }
       const Range range = layout.micro_batch(micro).range;
       tickets_.push_back({position + range.offset, range.size, turn_ + std::ssize(tickets_)});
     }
     ++turn_;
-    feeder_.take(tickets_);
-    driver_->note_data_ready();
+    fetcher_.take(tickets_);
+    engine_->note_data_ready();
   }
 
   JobCore& core_;
-  std::shared_ptr<Driver> driver_;
-  Feeder feeder_;
-  std::vector<Feeder::Ticket> tickets_;
+  std::shared_ptr<StepEngine> engine_;
+  BatchFetcher fetcher_;
+  std::vector<BatchFetcher::Ticket> tickets_;
   std::int64_t turn_ = 0;
 };
 

@@ -44,9 +44,9 @@ class Evaluation final : public detail::EvaluationLoop {
         name_(std::move(name)),
         size_(dataset.size),
         local_batch_size_(options.local_batch_size),
-        feeder_(dataset, options.prefetch_threads, core.telemetry.tracer()) {}
+        fetcher_(dataset, options.prefetch_threads, core.telemetry.tracer()) {}
 
-  [[nodiscard]] const detail::Fetched& fetched() const override { return feeder_.fetched(); }
+  [[nodiscard]] const detail::Fetched& fetched() const override { return fetcher_.fetched(); }
   [[nodiscard]] std::int64_t size() const override { return size_; }
 
   bool enter() override {
@@ -57,7 +57,7 @@ class Evaluation final : public detail::EvaluationLoop {
     end_ = share.offset + share.size;
     totals_.clear();
     complete_ = false;
-    feeder_.begin_pass(derive_seed(core_.record.seed, name_), false);
+    fetcher_.begin_pass(derive_seed(core_.record.seed, name_), false);
     return advance();
   }
 
@@ -68,17 +68,17 @@ class Evaluation final : public detail::EvaluationLoop {
       return false;
     }
     tickets_.clear();
-    for (std::int64_t at = position_; at < end_ && tickets_.size() < feeder_.lookahead();
+    for (std::int64_t at = position_; at < end_ && tickets_.size() < fetcher_.lookahead();
          at += local_batch_size_) {
       tickets_.push_back({at, std::min(local_batch_size_, end_ - at), at});
     }
     position_ += tickets_.front().size;
-    feeder_.take(tickets_);
+    fetcher_.take(tickets_);
     return true;
   }
 
   void abandon(bool /*by_exception*/) noexcept override {
-    feeder_.end_pass();
+    fetcher_.end_pass();
     timed_.reset();
   }
 
@@ -114,8 +114,8 @@ class Evaluation final : public detail::EvaluationLoop {
   std::string name_;
   std::int64_t size_;
   std::int64_t local_batch_size_;
-  Feeder feeder_;
-  std::vector<Feeder::Ticket> tickets_;
+  BatchFetcher fetcher_;
+  std::vector<BatchFetcher::Ticket> tickets_;
   std::int64_t position_ = 0;
   std::int64_t end_ = 0;
   Totals totals_;

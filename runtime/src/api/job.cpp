@@ -47,7 +47,7 @@ double Job::progress() const {
 }
 
 double Job::fraction_done() const {
-  return core_->course.fraction_done();
+  return core_->position.fraction_done();
 }
 
 std::uint64_t Job::seed() const {
@@ -71,7 +71,7 @@ Tracked Job::track(const std::string& name, std::function<void(std::ostream&)> s
   core_->check_alive();
   const auto state =
       std::make_shared<TrackedState>(TrackedState{name, std::move(save), std::move(load), options});
-  const bool caught_up = core_->course.caught_up();
+  const bool caught_up = core_->position.caught_up();
   if (caught_up) core_->states.note_caught_up();
   const bool had_ended = core_->states.ended().contains(name);
   core_->checkpointer.reserve(name, core_->states.add(state));
@@ -96,10 +96,10 @@ detail::LoopRange<const int> Job::effective_epochs(double count) {
 void Job::once(const std::string& name, const std::function<void()>& action) {
   core_->check_alive();
   require_plain_name("the name given to job.once", name);
-  if (!core_->course.once(name, action)) return;
+  if (!core_->position.once(name, action)) return;
   // After the last loop no other save would record it. The newest checkpoint must still hold a
   // model whose handle has ended.
-  if (core_->course.at_rest() && core_->phase == Phase::kBetweenSteps) {
+  if (core_->position.at_rest() && core_->phase == Phase::kBetweenSteps) {
     core_->checkpointer.save(fmt::format("job.once(\"{}\")", name), core_->states.ended());
   }
 }

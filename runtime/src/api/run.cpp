@@ -53,7 +53,7 @@ int train(JobCore& core, const std::function<void(Job&)>& trainer) {
   try {
     trainer(core.job);
     core.check_alive();
-    core.course.end_program();
+    core.position.end_program();
     core.checkpointer.warn_of_unsaved_steps();
     // The trainer's objects are gone, so nothing may be saved from here on.
     core.plane.on_failure({});
@@ -79,7 +79,7 @@ int run(const Settings& settings, const std::function<void(Job&)>& trainer) {
   const SignalScope signals;
   const auto launched = Clock::now();
   Logger log = Logger::to_stderr("limber");
-  std::optional<Supervisor> supervisor;
+  std::optional<SupervisorClient> supervisor;
   try {
     const Variables variables = read_environment();
     const Settings merged = read_settings(settings, variables);

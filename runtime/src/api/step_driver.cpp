@@ -8,26 +8,26 @@ namespace limber {
 // The loop over one step's micro-batches.
 struct StepDriver::Impl final : detail::Loop {
   Impl(JobCore& job, const std::string& name, const LoaderOptions& options)
-      : core(job), driver(Driver::create(job, name, options, std::nullopt)), step(*driver) {}
+      : core(job), engine(StepEngine::create(job, name, options, std::nullopt)), step(*engine) {}
 
   bool enter() override {
-    driver->plan_step(samples);
-    driver->note_data_ready();
+    engine->plan_step(samples);
+    engine->note_data_ready();
     return true;
   }
 
   bool advance() override {
-    if (!driver->advance()) return false;
-    driver->note_data_ready();
+    if (!engine->advance()) return false;
+    engine->note_data_ready();
     return true;
   }
 
   void abandon(bool by_exception) noexcept override {
-    core.defer_failure([&] { driver->abandon_step(by_exception); });
+    core.defer_failure([&] { engine->abandon_step(by_exception); });
   }
 
   JobCore& core;
-  std::shared_ptr<Driver> driver;
+  std::shared_ptr<StepEngine> engine;
   Step step;
   std::int64_t samples = 0;
 };
@@ -36,7 +36,7 @@ StepDriver::StepDriver(Job& job, const std::string& name, const LoaderOptions& o
     : impl_(std::make_shared<Impl>(core_of(job), name, options)) {}
 
 std::optional<std::int64_t> StepDriver::begin_step() {
-  return impl_->driver->begin_step();
+  return impl_->engine->begin_step();
 }
 
 detail::LoopRange<Step> StepDriver::micro_batches(std::int64_t samples) {
@@ -45,11 +45,11 @@ detail::LoopRange<Step> StepDriver::micro_batches(std::int64_t samples) {
 }
 
 void StepDriver::end_pass() {
-  impl_->driver->end_pass();
+  impl_->engine->end_pass();
 }
 
 std::int64_t StepDriver::batch_size() const {
-  return impl_->driver->state().batch_size;
+  return impl_->engine->state().batch_size;
 }
 
 }  // namespace limber

@@ -7,7 +7,8 @@
 
 namespace limber {
 
-Feeder::Feeder(const detail::AnyDataset& dataset, int threads, detail::TraceSwitch& tracer)
+BatchFetcher::BatchFetcher(const detail::AnyDataset& dataset, int threads,
+                           detail::TraceSwitch& tracer)
     : tracer_(tracer),
       size_(dataset.size),
       entries_(1 + 3 * threads) {  // the lookahead, and a stale fetch a thread
@@ -17,13 +18,13 @@ Feeder::Feeder(const detail::AnyDataset& dataset, int threads, detail::TraceSwit
   }
 }
 
-void Feeder::begin_pass(std::uint64_t seed, bool shuffle) {
+void BatchFetcher::begin_pass(std::uint64_t seed, bool shuffle) {
   end_pass();
   seed_ = derive_seed(seed, "samples");
   order_ = shuffle ? std::optional(Permutation(size_, seed)) : std::nullopt;
 }
 
-void Feeder::fill(Entry& entry) const {
+void BatchFetcher::fill(Entry& entry) const {
   const TraceScope scope(tracer_, "fetch");
   entry.indices.resize(entry.ticket.size);
   entry.seeds.resize(entry.ticket.size);
@@ -34,7 +35,7 @@ void Feeder::fill(Entry& entry) const {
   entry.slot->fill({entry.indices, entry.seeds});
 }
 
-void Feeder::take(std::span<const Ticket> tickets) {
+void BatchFetcher::take(std::span<const Ticket> tickets) {
   Entry* current = entries_.data();
   if (threads_.empty()) {
     current->ticket = tickets.front();
@@ -56,28 +57,28 @@ void Feeder::take(std::span<const Ticket> tickets) {
   fetched_ = {current->slot.get(), {current->indices, current->seeds}};
 }
 
-void Feeder::end_pass() {
+void BatchFetcher::end_pass() {
   std::unique_lock lock(mutex_);
   drop_all_but({});
   filled_.wait(lock,
                [this] { return std::ranges::count(entries_, State::kStale, &Entry::state) == 0; });
 }
 
-Feeder::Entry* Feeder::entry_for(const Ticket& ticket) {
+BatchFetcher::Entry* BatchFetcher::entry_for(const Ticket& ticket) {
   const auto found = std::ranges::find_if(entries_, [&](const Entry& entry) {
     return entry.state != State::kFree && entry.state != State::kStale && entry.ticket == ticket;
   });
   return found == entries_.end() ? nullptr : &*found;
 }
 
-void Feeder::drop_all_but(std::span<const Ticket> tickets) {
+void BatchFetcher::drop_all_but(std::span<const Ticket> tickets) {
   for (Entry& entry : entries_) {
     if (entry.state == State::kStale || std::ranges::count(tickets, entry.ticket) > 0) continue;
     entry.state = entry.state == State::kFetching ? State::kStale : State::kFree;
   }
 }
 
-void Feeder::serve(const std::stop_token& stop) {
+void BatchFetcher::serve(const std::stop_token& stop) {
   pthread_setname_np(pthread_self(), "limber prefetch");
   const auto most_urgent = [this]() -> Entry& {
     return *std::ranges::min_element(entries_, {}, [](const Entry& entry) {

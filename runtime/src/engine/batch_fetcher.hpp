@@ -17,7 +17,7 @@
 namespace limber {
 
 /// Fetches ranges of a pass's order from a dataset, on the caller's thread or ahead on others.
-class Feeder {
+class BatchFetcher {
  public:
   struct Ticket {
     std::int64_t offset = 0;  ///< In the pass's order.
@@ -27,9 +27,9 @@ class Feeder {
     friend bool operator==(const Ticket&, const Ticket&) = default;
   };
 
-  Feeder(const detail::AnyDataset& dataset, int threads, detail::TraceSwitch& tracer);
-  Feeder(const Feeder&) = delete;
-  Feeder& operator=(const Feeder&) = delete;
+  BatchFetcher(const detail::AnyDataset& dataset, int threads, detail::TraceSwitch& tracer);
+  BatchFetcher(const BatchFetcher&) = delete;
+  BatchFetcher& operator=(const BatchFetcher&) = delete;
 
   /// How many tickets take() can use.
   [[nodiscard]] std::size_t lookahead() const { return 1 + 2 * threads_.size(); }

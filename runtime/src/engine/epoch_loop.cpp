@@ -4,32 +4,32 @@
 
 namespace limber {
 
-detail::LoopRange<const int> EpochLoop::toward(Course::Goal goal) {
+detail::LoopRange<const int> EpochLoop::toward(ProgramPosition::Goal goal) {
   goal_ = goal;
   return {*this, epoch_};
 }
 
 bool EpochLoop::enter() {
   core_.check_alive();
-  core_.course.open_loop(goal_);
+  core_.position.open_loop(goal_);
   return next_epoch();
 }
 
 bool EpochLoop::advance() {
   core_.check_alive();
-  core_.course.require_progress();
-  core_.course.end_epoch();
+  core_.position.require_progress();
+  core_.position.end_epoch();
   return next_epoch();
 }
 
 bool EpochLoop::next_epoch() {
-  if (core_.course.has_epoch()) core_.between_loops();  // which may decide to finish
-  if (!core_.course.has_epoch()) {
-    core_.course.close_loop(false);
+  if (core_.position.has_epoch()) core_.between_loops();  // which may decide to finish
+  if (!core_.position.has_epoch()) {
+    core_.position.close_loop(false);
     core_.checkpointer.save("the save after the last epoch");
     return false;
   }
-  core_.course.begin_epoch();
+  core_.position.begin_epoch();
   epoch_ = core_.record.epoch;
   return true;
 }
@@ -37,13 +37,13 @@ bool EpochLoop::next_epoch() {
 // The last moment at which the trainer's objects are known to be alive.
 void EpochLoop::abandon(bool by_exception) noexcept {
   core_.defer_failure([&] {
-    if (!core_.course.in_loop()) return;
+    if (!core_.position.in_loop()) return;
     if (by_exception || core_.interrupted_with) {
-      core_.course.suspend_loop();
+      core_.position.suspend_loop();
       return;
     }
-    core_.course.end_epoch();
-    core_.course.close_loop(true);
+    core_.position.end_epoch();
+    core_.position.close_loop(true);
     core_.checkpointer.save_alone();
   });
 }

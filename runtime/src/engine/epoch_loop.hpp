@@ -12,7 +12,7 @@ class EpochLoop final : public detail::Loop {
  public:
   explicit EpochLoop(JobCore& core) : core_(core) {}
 
-  detail::LoopRange<const int> toward(Course::Goal goal);
+  detail::LoopRange<const int> toward(ProgramPosition::Goal goal);
 
   bool enter() override;
   bool advance() override;
@@ -22,7 +22,7 @@ class EpochLoop final : public detail::Loop {
   bool next_epoch();
 
   JobCore& core_;
-  Course::Goal goal_;
+  ProgramPosition::Goal goal_;
   int epoch_ = 0;
 };
 

@@ -38,7 +38,7 @@ JobCore::JobCore(Settings job_settings, const GroupOptions& launch, std::optiona
       checkpointer(plane, agree_on_settings(plane, settings, directory), std::move(lease), settings,
                    log, record, states, telemetry),
       reducer(plane, settings.network.shared_memory, log),
-      course(record, settings.limit.steps, job_log),
+      position(record, settings.limit.steps, job_log),
       profiler(record.profile, plane.num_nodes(), plane.size()),
       memory_guard(directory, plane.rank(), plane.roster().generation, log),
       launched_(launched) {
@@ -65,7 +65,7 @@ void JobCore::check_alive() {
 
 void JobCore::between_steps() {
   check_alive();
-  ballot_.poll_in_step(record.step, std::exchange(hurry, false));
+  poller_.poll_in_step(record.step, std::exchange(hurry, false));
   save_if_due();
 }
 
@@ -73,14 +73,14 @@ void JobCore::between_batches() {
   check_alive();
   if (plane.failed()) plane.raise();
   if (phase != Phase::kBetweenSteps) return;
-  ballot_.poll_freely();
+  poller_.poll_freely();
 }
 
 void JobCore::between_loops() {
   check_alive();
   if (phase != Phase::kBetweenSteps) return;
   hurry = false;
-  ballot_.settle();
+  poller_.settle();
   save_if_due();
 }
 
@@ -122,10 +122,10 @@ Vote JobCore::cast() {
     vote.fields.checkpoint_step = std::exchange(checkpoint_requested_, std::nullopt).value_or(-1);
     return vote;
   }
-  for (const auto& [id, handle] : drivers) {
-    const auto driver = handle.lock();
-    if (const auto split = driver ? driver->planner().take_proposal() : std::nullopt) {
-      vote.fields.driver_id = id;
+  for (const auto& [id, handle] : engines) {
+    const auto engine = handle.lock();
+    if (const auto split = engine ? engine->planner().take_proposal() : std::nullopt) {
+      vote.fields.loader_id = id;
       vote.fields.split = *split;
       break;
     }
@@ -138,8 +138,8 @@ void JobCore::obey(const Vote& result) {
     record.finish_reason = result.finish_reason;
     job_log.info("finishing at step {}: {}", record.step, result.finish_reason);
   }
-  if (const auto handle = drivers.find(result.fields.driver_id); handle != drivers.end()) {
-    if (const auto driver = handle->second.lock()) driver->planner().announce(result.fields.split);
+  if (const auto handle = engines.find(result.fields.loader_id); handle != engines.end()) {
+    if (const auto engine = handle->second.lock()) engine->planner().announce(result.fields.split);
   }
   if (result.fields.stop != 0) stop();
   checkpointer.cover(result.fields.checkpoint_step);

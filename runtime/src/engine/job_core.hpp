@@ -24,7 +24,7 @@
 namespace limber {
 
 class DeviceTimer;
-class Driver;
+class StepEngine;
 class Gpu;
 
 struct GradientsCore {
@@ -42,7 +42,7 @@ enum class Phase {
 
 /// The parts of one rank of a job, and the points at which the job saves, stops or gives up.
 /// The trainer's objects are referred to weakly, so that their destructors need not call back.
-struct JobCore final : Ballot::Voter {
+struct JobCore final : VotePoller::Voter {
   /// Collective. `launched` is when the wall-time limit starts counting.
   JobCore(Settings job_settings, const GroupOptions& launch, std::optional<Lease> lease,
           Logger logger, Clock::time_point launched);
@@ -97,7 +97,7 @@ struct JobCore final : Ballot::Voter {
   Reducer reducer;
   std::shared_ptr<Gpu> gpu;                   ///< Null until the trainer asks for one.
   std::shared_ptr<DeviceTimer> device_timer;  ///< Null until there are Gradients on it.
-  Course course;
+  ProgramPosition position;
   StepProfiler profiler;
   MemoryGuard memory_guard;
   Hints hints;
@@ -106,7 +106,7 @@ struct JobCore final : Ballot::Voter {
 
   std::vector<std::weak_ptr<GradientsCore>> gradients;
   std::vector<std::weak_ptr<StepCompanion>> companions;
-  std::map<std::int64_t, std::weak_ptr<Driver>> drivers;  ///< By id, from 1.
+  std::map<std::int64_t, std::weak_ptr<StepEngine>> engines;  ///< By id, from 1.
   Phase phase = Phase::kBetweenSteps;
   bool step_disturbed = false;  ///< Something ran inside the step that is not part of it.
   bool hurry = false;           ///< A rank raised its flag in the last reduction.
@@ -122,7 +122,7 @@ struct JobCore final : Ballot::Voter {
   [[noreturn]] void survive(const GroupFailure& failure);
   [[noreturn]] void interrupt(int code);
 
-  Ballot ballot_{plane, *this};
+  VotePoller poller_{plane, *this};
   std::exception_ptr late_failure_;
   Clock::time_point launched_;
   double longest_step_seconds_ = 0;

@@ -57,7 +57,7 @@ class Checks {
 LoaderRecord& set_up_loader(JobCore& core, const std::string& name, const LoaderOptions& options,
                             std::optional<std::int64_t> dataset_size) {
   Checks checks(core, name);
-  for (const auto& [id, handle] : core.drivers) {
+  for (const auto& [id, handle] : core.engines) {
     const auto other = handle.lock();
     require(!other || other->name() != name, "a loader's name", fmt::format("\"{}\"", name),
             "differ from those of the other training loaders");

@@ -2,7 +2,7 @@
 
 namespace limber {
 
-class Driver;
+class StepEngine;
 
 /// Takes part in every training step of a job, whichever Gradients the step reduces. A framework's
 /// adapter is one. All calls come on the training thread.
@@ -14,11 +14,11 @@ class StepCompanion {
   virtual ~StepCompanion() = default;
 
   /// The micro-batch's data has arrived, and the trainer is about to see it.
-  virtual void begin_micro_batch(const Driver& driver) = 0;
+  virtual void begin_micro_batch(const StepEngine& engine) = 0;
   /// In every step.reduce, before anything is waited for.
-  virtual void end_micro_batch(const Driver& driver) = 0;
+  virtual void end_micro_batch(const StepEngine& engine) = 0;
   /// Collective; after the gradients' reduction. False skips the update, as not finite.
-  virtual bool reduce(const Driver& driver) = 0;
+  virtual bool reduce(const StepEngine& engine) = 0;
 
   /// The step's reduction is complete and finite.
   virtual void accept_step() = 0;

@@ -12,19 +12,19 @@
 
 namespace limber {
 
-std::shared_ptr<Driver> Driver::create(JobCore& core, const std::string& name,
-                                       const LoaderOptions& options,
-                                       std::optional<std::int64_t> dataset_size) {
-  auto driver = std::make_shared<Driver>(core, name, options,
-                                         set_up_loader(core, name, options, dataset_size));
-  const std::int64_t id = core.drivers.empty() ? 1 : core.drivers.rbegin()->first + 1;
-  std::erase_if(core.drivers, [](const auto& entry) { return entry.second.expired(); });
-  core.drivers[id] = driver;
-  return driver;
+std::shared_ptr<StepEngine> StepEngine::create(JobCore& core, const std::string& name,
+                                               const LoaderOptions& options,
+                                               std::optional<std::int64_t> dataset_size) {
+  auto engine = std::make_shared<StepEngine>(core, name, options,
+                                             set_up_loader(core, name, options, dataset_size));
+  const std::int64_t id = core.engines.empty() ? 1 : core.engines.rbegin()->first + 1;
+  std::erase_if(core.engines, [](const auto& entry) { return entry.second.expired(); });
+  core.engines[id] = engine;
+  return engine;
 }
 
-Driver::Driver(JobCore& core, const std::string& name, const LoaderOptions& options,
-               LoaderRecord& state)
+StepEngine::StepEngine(JobCore& core, const std::string& name, const LoaderOptions& options,
+                       LoaderRecord& state)
     : core_(core),
       name_(name),
       scaling_(options.scaling),
@@ -32,34 +32,34 @@ Driver::Driver(JobCore& core, const std::string& name, const LoaderOptions& opti
       planner_(core, name, options, state),
       seed_(derive_seed(core.record.seed, "steps")) {}
 
-bool Driver::open_pass() {
+bool StepEngine::open_pass() {
   core_.check_alive();
   if (core_.phase != Phase::kBetweenSteps) {
     throw UsageError(fmt::format("loader \"{}\" began a step inside another training step", name_));
   }
   // A custom loader may go on to the next epoch without having called end_pass.
-  if (pass_place_ != core_.course.place()) {
+  if (pass_place_ != core_.position.place()) {
     if (state_.dataset_size) refuse_inside_another_pass();
-    pass_replayed_ = !core_.course.begin_pass(name_);
-    pass_place_ = core_.course.place();
+    pass_replayed_ = !core_.position.begin_pass(name_);
+    pass_place_ = core_.position.place();
   }
   return !pass_replayed_;
 }
 
 // After a restart the outer pass goes on in its middle, and the inner ones could not be told apart.
-void Driver::refuse_inside_another_pass() const {
-  for (const auto& [id, handle] : core_.drivers) {
+void StepEngine::refuse_inside_another_pass() const {
+  for (const auto& [id, handle] : core_.engines) {
     const auto other = handle.lock();
-    if (other && other->pass_place_ == core_.course.place()) {
+    if (other && other->pass_place_ == core_.position.place()) {
       throw UsageError(fmt::format("loader \"{}\" began a pass before that of loader \"{}\" ended",
                                    name_, other->name_));
     }
   }
 }
 
-std::optional<std::int64_t> Driver::begin_step() {
+std::optional<std::int64_t> StepEngine::begin_step() {
   const auto has_step = [this] {
-    return state_.position != state_.dataset_size && core_.course.wants_step();
+    return state_.position != state_.dataset_size && core_.position.wants_step();
   };
   if (open_pass() && has_step()) {
     core_.between_steps();  // which may decide to finish
@@ -76,7 +76,7 @@ std::optional<std::int64_t> Driver::begin_step() {
   return std::nullopt;
 }
 
-void Driver::plan_step(std::int64_t samples) {
+void StepEngine::plan_step(std::int64_t samples) {
   if (stage_ != Stage::kBegun) throw UsageError("micro_batches needs a begin_step before it");
   require(samples >= 1 && samples <= planner_.current().batch_size, "a step's number of samples",
           samples, "be from 1 to the size that begin_step returned");
@@ -97,18 +97,18 @@ void Driver::plan_step(std::int64_t samples) {
   begin_micro_batch();
 }
 
-void Driver::start_timing(Clock::time_point now) {
+void StepEngine::start_timing(Clock::time_point now) {
   micro_began_ = now;
   core_.profiler.start(planner_.current().local_bsz(layout_.replicas), now);
 }
 
-void Driver::begin_micro_batch() {
+void StepEngine::begin_micro_batch() {
   micro_batch_ = layout_.micro_batch(micro_number_);
   weight_ = micro_batch_.padding ? 0 : static_cast<double>(micro_batch_.range.size);
   stage_ = Stage::kComputing;
 }
 
-void Driver::note_data_ready() {
+void StepEngine::note_data_ready() {
   const Clock::time_point now = Clock::now();
   core_.profiler.add_data_wait(seconds_between(micro_began_, now));
   core_.telemetry.enter(Activity::kCompute, now);
@@ -120,14 +120,14 @@ void Driver::note_data_ready() {
   core_.for_each_companion([this](StepCompanion& each) { each.begin_micro_batch(*this); });
 }
 
-void Driver::set_weight(double weight) {
+void StepEngine::set_weight(double weight) {
   if (stage_ != Stage::kComputing) throw UsageError("step.set_weight must come before step.reduce");
   require(weight >= 0 && std::isfinite(weight), "a micro-batch's weight", weight,
           "be finite and at least 0");
   if (!micro_batch_.padding) weight_ = weight;
 }
 
-void Driver::check_gradients(std::span<Gradients* const> gradients) {
+void StepEngine::check_gradients(std::span<Gradients* const> gradients) {
   if (micro_number_ > 0) {
     if (std::ranges::equal(gradients, reduced_)) return;
     throw UsageError("every micro-batch of an optimizer step must reduce the same Gradients");
@@ -141,7 +141,7 @@ void Driver::check_gradients(std::span<Gradients* const> gradients) {
   if (reduced_.empty()) throw UsageError("step.reduce needs at least one Gradients");
 }
 
-bool Driver::reduce(std::span<Gradients* const> gradients) {
+bool StepEngine::reduce(std::span<Gradients* const> gradients) {
   core_.check_alive();
   if (stage_ != Stage::kComputing)
     throw UsageError("step.reduce was called twice for one micro-batch");
@@ -178,7 +178,7 @@ bool Driver::reduce(std::span<Gradients* const> gradients) {
   return updates_;
 }
 
-bool Driver::conclude(const Reduction& reduction) {
+bool StepEngine::conclude(const Reduction& reduction) {
   reduction_ = reduction;
   core_.hurry = reduction.flagged;
   if (reduction.weight == 0) {
@@ -204,11 +204,11 @@ bool Driver::conclude(const Reduction& reduction) {
   return false;
 }
 
-bool Driver::timed() const {
+bool StepEngine::timed() const {
   return warmed_up_ && layout_.typical && !core_.step_disturbed;
 }
 
-bool Driver::advance() {
+bool StepEngine::advance() {
   core_.check_alive();
   if (stage_ == Stage::kComputing) {
     throw UsageError(fmt::format("loader \"{}\" advanced without a call to step.reduce", name_));
@@ -228,7 +228,7 @@ bool Driver::advance() {
   return true;
 }
 
-void Driver::commit() {
+void StepEngine::commit() {
   if (stage_ == Stage::kCommitted) return;
   if (stage_ != Stage::kReduced || !is_last()) {
     throw UsageError("step.commit must follow the step.reduce of a step's last micro-batch");
@@ -266,7 +266,7 @@ void Driver::commit() {
   core_.telemetry.end_step(state_, now);
 }
 
-void Driver::abandon_step(bool by_exception) {
+void StepEngine::abandon_step(bool by_exception) {
   if (stage_ != Stage::kComputing && stage_ != Stage::kReduced) return;
   if (core_.phase == Phase::kUpdating && !by_exception) {
     commit();  // the update has been applied, so it counts
@@ -285,40 +285,40 @@ void Driver::abandon_step(bool by_exception) {
   stage_ = Stage::kIdle;
 }
 
-void Driver::abandon_pass(bool by_exception) {
+void StepEngine::abandon_pass(bool by_exception) {
   abandon_step(by_exception);
   if (!std::exchange(pass_place_, std::nullopt) || core_.interrupted_with) return;
   if (by_exception) {
-    core_.course.suspend_pass(name_);
+    core_.position.suspend_pass(name_);
     return;
   }
-  core_.course.end_pass(name_);
-  if (!core_.course.in_loop()) core_.checkpointer.save_alone();
+  core_.position.end_pass(name_);
+  if (!core_.position.in_loop()) core_.checkpointer.save_alone();
 }
 
-void Driver::end_pass() {
+void StepEngine::end_pass() {
   if (stage_ == Stage::kBegun) core_.telemetry.abandon_step(false);
   stage_ = Stage::kIdle;
   if (!std::exchange(pass_place_, std::nullopt) || pass_replayed_) return;
-  core_.course.end_pass(name_);
+  core_.position.end_pass(name_);
   core_.between_loops();
-  if (!core_.course.in_loop()) core_.checkpointer.save("the save after a pass");
+  if (!core_.position.in_loop()) core_.checkpointer.save("the save after a pass");
 }
 
-std::uint64_t Driver::seed() const {
+std::uint64_t StepEngine::seed() const {
   return derive_seed(derive_seed(seed_, step_number_), micro_batch_.index);
 }
 
-double Driver::scale() const {
+double StepEngine::scale() const {
   return static_cast<double>(layout_.split.batch_size) /
          static_cast<double>(state_.reference_batch_size);
 }
 
-double Driver::gain() const {
+double StepEngine::gain() const {
   return limber::gain({noise_.grad_sqr(), noise_.grad_var(state_.reference_batch_size)}, scale());
 }
 
-double Driver::lr_factor() const {
+double StepEngine::lr_factor() const {
   return scaling_({.scale = scale(), .gain = gain(), .progress = progress_before_});
 }
 

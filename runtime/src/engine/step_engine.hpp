@@ -17,13 +17,14 @@ struct JobCore;
 /// Takes one loader through its passes, steps and micro-batches. StepDriver is its public face.
 ///
 /// A step is begin_step(), plan_step(), then for each micro-batch reduce() and advance().
-class Driver {
+class StepEngine {
  public:
   /// Collective.
-  static std::shared_ptr<Driver> create(JobCore& core, const std::string& name,
-                                        const LoaderOptions& options,
-                                        std::optional<std::int64_t> dataset_size);
-  Driver(JobCore& core, const std::string& name, const LoaderOptions& options, LoaderRecord& state);
+  static std::shared_ptr<StepEngine> create(JobCore& core, const std::string& name,
+                                            const LoaderOptions& options,
+                                            std::optional<std::int64_t> dataset_size);
+  StepEngine(JobCore& core, const std::string& name, const LoaderOptions& options,
+             LoaderRecord& state);
 
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] const LoaderRecord& state() const { return state_; }

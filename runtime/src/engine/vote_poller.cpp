@@ -34,7 +34,7 @@ void combine(std::string& total_bytes, std::string_view part_bytes) {
 
 }  // namespace
 
-void Ballot::poll_in_step(std::int64_t step, bool hurry) {
+void VotePoller::poll_in_step(std::int64_t step, bool hurry) {
   if (plane_.size() == 1) {
     settle();
     return;
@@ -57,7 +57,7 @@ void Ballot::poll_in_step(std::int64_t step, bool hurry) {
   started_step_ = step;
 }
 
-void Ballot::poll_freely() {
+void VotePoller::poll_freely() {
   in_step_ = false;
   if (plane_.size() == 1) {
     settle();
@@ -68,7 +68,7 @@ void Ballot::poll_freely() {
   start(true);
 }
 
-void Ballot::settle() {
+void VotePoller::settle() {
   if (plane_.size() == 1) {
     voter_.obey(voter_.cast());
     return;
@@ -79,7 +79,7 @@ void Ballot::settle() {
   } while (read().fields.in_loop != 0);
 }
 
-void Ballot::start(bool in_loop) {
+void VotePoller::start(bool in_loop) {
   Vote vote = voter_.cast();
   vote.fields.in_loop = in_loop ? 1 : 0;
   vote.fields.step_seconds = step_seconds_;
@@ -87,7 +87,7 @@ void Ballot::start(bool in_loop) {
   pending_ = plane_.start(Lane::kVotes, "the start or end of a loop", encode(vote), combine);
 }
 
-Vote Ballot::read() {
+Vote VotePoller::read() {
   const auto operation = std::exchange(pending_, nullptr);
   Vote result = decode(plane_.wait(*operation));
   voter_.obey(result);

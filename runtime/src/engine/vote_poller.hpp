@@ -14,7 +14,7 @@ namespace limber {
 struct Vote {
   struct Fields {
     std::int64_t checkpoint_step = -1;  ///< The latest step at which a checkpoint was asked for.
-    std::int64_t driver_id = 0;         ///< Whose batch changes to `split`; 0 for none.
+    std::int64_t loader_id = 0;         ///< Whose batch changes to `split`; 0 for none.
     Split split;
     double step_seconds = 0;
     double latency_seconds = 0;
@@ -28,7 +28,7 @@ struct Vote {
 
 /// The exit flag's asynchronous allreduce. Every rank reads the same votes in the same order, and
 /// while training, at the same steps.
-class Ballot {
+class VotePoller {
  public:
   struct Voter {
     virtual Vote cast() = 0;
@@ -37,7 +37,7 @@ class Ballot {
     virtual ~Voter() = default;
   };
 
-  Ballot(ControlPlane& plane, Voter& voter) : plane_(plane), voter_(voter) {}
+  VotePoller(ControlPlane& plane, Voter& voter) : plane_(plane), voter_(voter) {}
 
   /// Between optimizer steps. Once in a stride, reads the vote that was started a stride ago and
   /// starts the next. If all ranks pass `hurry`, they wait for a fresh vote instead.

@@ -12,7 +12,8 @@ constexpr std::string_view kPerEpoch = "epoch:";
 
 }  // namespace
 
-Course::Course(JobRecord& record, std::optional<std::int64_t> step_limit, Logger log)
+ProgramPosition::ProgramPosition(JobRecord& record, std::optional<std::int64_t> step_limit,
+                                 Logger log)
     : record_(record), step_limit_(step_limit), log_(std::move(log)) {
   for (const auto& [name, loader] : record.loaders) {
     const int passes = loader.passes_done + (loader.position > 0 ? 1 : 0);
@@ -20,17 +21,17 @@ Course::Course(JobRecord& record, std::optional<std::int64_t> step_limit, Logger
   }
 }
 
-bool Course::at_rest() const {
+bool ProgramPosition::at_rest() const {
   return !in_loop() && record_.step > 0 &&
          std::ranges::all_of(record_.loaders,
                              [](const auto& loader) { return loader.second.position == 0; });
 }
 
-bool Course::caught_up() const {
+bool ProgramPosition::caught_up() const {
   return section_ > record_.section || (!replaying() && passes_ahead_.empty());
 }
 
-void Course::open_loop(Goal goal) {
+void ProgramPosition::open_loop(Goal goal) {
   if (in_loop()) throw UsageError("a loop over the job's epochs cannot be inside another");
   refuse_inside_once("a loop over the job's epochs");
   if (std::exchange(loop_suspended_, false) && record_.section < section_) section_ -= 2;
@@ -39,20 +40,20 @@ void Course::open_loop(Goal goal) {
   passes_begun_.clear();
 }
 
-bool Course::has_epoch() const {
+bool ProgramPosition::has_epoch() const {
   if (replaying() || at_step_limit()) return false;
   if (record_.epoch_begun && goal_->effective) return true;  // its body must finish
   if (!goal_->effective && record_.epoch >= goal_->epochs) return false;
   return record_.epoch_begun || wants_step();
 }
 
-void Course::begin_epoch() {
+void ProgramPosition::begin_epoch() {
   move_record_to(section_);
   done_before_epoch_ = record_.epoch_begun ? std::nullopt : std::optional(epochs_done());
   record_.epoch_begun = true;
 }
 
-void Course::require_progress() const {
+void ProgramPosition::require_progress() const {
   if (!goal_->effective || !wants_step() || !done_before_epoch_) return;
   if (epochs_done() > *done_before_epoch_) return;
   throw UsageError(fmt::format(
@@ -61,7 +62,7 @@ void Course::require_progress() const {
       record_.epoch));
 }
 
-void Course::end_epoch() {
+void ProgramPosition::end_epoch() {
   if (pass_cut_short_) return;
   ++record_.epoch;
   record_.epoch_begun = false;
@@ -70,7 +71,7 @@ void Course::end_epoch() {
   clear_passes();
 }
 
-void Course::close_loop(bool for_good) {
+void ProgramPosition::close_loop(bool for_good) {
   last_fraction_ = fraction_done();
   goal_.reset();
   ++section_;
@@ -78,13 +79,13 @@ void Course::close_loop(bool for_good) {
   if (for_good && !pass_cut_short_) move_record_to(section_);
 }
 
-void Course::suspend_loop() {
+void ProgramPosition::suspend_loop() {
   close_loop(false);
   loop_suspended_ = true;
 }
 
 // A program with no loop at all may have come only to read the states.
-void Course::end_program() {
+void ProgramPosition::end_program() {
   if (replaying() && section_ > 0) {
     throw UsageError(
         "the program ended before the place where its checkpoint was taken: every launch must "
@@ -93,7 +94,7 @@ void Course::end_program() {
   if (!passes_begun_.empty()) warn_of_missed_passes();
 }
 
-bool Course::begin_pass(const std::string& loader) {
+bool ProgramPosition::begin_pass(const std::string& loader) {
   refuse_inside_once(fmt::format("a pass of loader \"{}\"", loader));
   if (replaying() || (section_ > record_.section && at_step_limit())) return false;
   move_record_to(section_);
@@ -106,11 +107,11 @@ bool Course::begin_pass(const std::string& loader) {
   return passes_begun_[loader]++ >= state.passes_done;
 }
 
-bool Course::wants_step() const {
+bool ProgramPosition::wants_step() const {
   return !record_.finish_reason && !at_step_limit() && !goal_reached();
 }
 
-void Course::end_pass(const std::string& loader) {
+void ProgramPosition::end_pass(const std::string& loader) {
   LoaderRecord& state = record_.loaders.at(loader);
   if (at_step_limit() && state.position != state.dataset_size) {
     pass_cut_short_ = true;
@@ -120,7 +121,7 @@ void Course::end_pass(const std::string& loader) {
   state.position = 0;
 }
 
-std::uint64_t Course::pass_seed(const std::string& loader) const {
+std::uint64_t ProgramPosition::pass_seed(const std::string& loader) const {
   std::uint64_t seed = derive_seed(record_.seed, loader);
   for (const int label : {record_.section, record_.epoch, record_.loaders.at(loader).passes_done}) {
     seed = derive_seed(seed, label);
@@ -128,7 +129,7 @@ std::uint64_t Course::pass_seed(const std::string& loader) const {
   return seed;
 }
 
-bool Course::once(const std::string& name, const std::function<void()>& action) {
+bool ProgramPosition::once(const std::string& name, const std::function<void()>& action) {
   const std::string key = std::string(in_loop() ? kPerEpoch : "job:") + name;
   if (record_.done_once.contains(key)) return false;
   const std::optional<std::string> outer = std::exchange(running_once_, name);
@@ -144,14 +145,14 @@ bool Course::once(const std::string& name, const std::function<void()>& action) 
 }
 
 // Loops and passes are recognised by their order, which skipping one would change.
-void Course::refuse_inside_once(std::string_view what) const {
+void ProgramPosition::refuse_inside_once(std::string_view what) const {
   if (!running_once_) return;
   throw UsageError(fmt::format(
       "{} cannot be inside job.once(\"{}\"); a restart skips it by itself once it is done", what,
       *running_once_));
 }
 
-void Course::warn_of_missed_passes() {
+void ProgramPosition::warn_of_missed_passes() {
   for (const auto& [loader, passes] : std::exchange(passes_ahead_, {})) {
     log_.warn(
         "the checkpoint knows of {} more passes of loader \"{}\" than this launch has reached, so "
@@ -160,18 +161,18 @@ void Course::warn_of_missed_passes() {
   }
 }
 
-double Course::fraction_done() const {
+double ProgramPosition::fraction_done() const {
   if (!goal_) return last_fraction_;
   return goal_->epochs > 0 ? std::min(1.0, epochs_done() / goal_->epochs) : 1;
 }
 
-bool Course::goal_reached() const {
+bool ProgramPosition::goal_reached() const {
   return goal_ && goal_->effective && epochs_done() >= goal_->epochs;
 }
 
 // The loop's loaders count in proportion to their sizes. In the first epoch, one that has not been
 // used yet is taken to be among them.
-double Course::epochs_done() const {
+double ProgramPosition::epochs_done() const {
   double size = 0;
   double done = 0;
   bool any_dataset = false;
@@ -191,13 +192,13 @@ double Course::epochs_done() const {
   return (goal_->effective ? 0 : record_.epoch) + (size > 0 ? done / size : 0);
 }
 
-void Course::move_record_to(int section) {
+void ProgramPosition::move_record_to(int section) {
   if (record_.section == section) return;
   record_.section = section;
   clear_passes();
 }
 
-void Course::clear_passes() {
+void ProgramPosition::clear_passes() {
   warn_of_missed_passes();
   passes_begun_.clear();
   for (auto& [name, loader] : record_.loaders) {

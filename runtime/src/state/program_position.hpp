@@ -12,14 +12,14 @@ namespace limber {
 
 /// Follows the program through its epochs and passes, and knows which of them a restart must skip.
 /// It changes the record the same way on every rank, and never communicates.
-class Course {
+class ProgramPosition {
  public:
   struct Goal {
     double epochs = 0;
     bool effective = false;
   };
 
-  Course(JobRecord& record, std::optional<std::int64_t> step_limit, Logger log);
+  ProgramPosition(JobRecord& record, std::optional<std::int64_t> step_limit, Logger log);
 
   void open_loop(Goal goal);
   [[nodiscard]] bool in_loop() const { return goal_.has_value(); }

@@ -50,7 +50,7 @@ void ProgressLine::clear() {
 
 void ProgressLine::show(const LoaderRecord& loader, Clock::time_point now) {
   const Mark mark{now, core_.record.step, core_.record.samples,
-                  core_.course.in_loop() ? core_.course.fraction_done() : 0};
+                  core_.position.in_loop() ? core_.position.fraction_done() : 0};
   if (first_ && on_terminal_) {
     draw(describe(loader, mark));
     drawn_ = true;

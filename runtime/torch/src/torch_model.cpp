@@ -79,7 +79,7 @@ class TorchModel::Impl final : public StepCompanion {
     prepare();
     stage_ = Stage::kInBackward;
     std::optional<Buckets::Overlap> overlap;
-    if (overlaps_ && step.is_last()) overlap.emplace(*buckets_, driver_->weight());
+    if (overlaps_ && step.is_last()) overlap.emplace(*buckets_, engine_->weight());
     try {
       const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
       loss.backward();
@@ -98,7 +98,7 @@ class TorchModel::Impl final : public StepCompanion {
     }
     if (!step.reduce(gradients)) return false;
     for (Impl* model : models) {
-      model->buckets_->publish(model->driver_->weight() > 0);
+      model->buckets_->publish(model->engine_->weight() > 0);
       model->stage_ = Stage::kReduced;
     }
     return true;
@@ -111,7 +111,7 @@ class TorchModel::Impl final : public StepCompanion {
     if (stage_ == Stage::kInBackward) {
       throw UsageError(fmt::format(
           "model \"{}\" cannot go on with step {}, whose backward pass threw; leave the loop",
-          name_, driver_->step_number()));
+          name_, engine_->step_number()));
     }
     if (stage_ != Stage::kComputing || core_.phase != Phase::kComputing) {
       throw UsageError(fmt::format(
@@ -125,11 +125,11 @@ class TorchModel::Impl final : public StepCompanion {
       require(stream == cuda.getDefaultStream(device_), "the current CUDA stream", stream.id(),
               "be the default stream");
     }
-    if (driver_->micro_number() > 0) {
+    if (engine_->micro_number() > 0) {
       if (buckets_ && buckets_->holds_exactly(optimizer_.trainable())) return;
       throw UsageError(fmt::format(
           "the parameters of model \"{}\" that require a gradient changed within step {}", name_,
-          driver_->step_number()));
+          engine_->step_number()));
     }
     lay_out_gradients();
     if (!buckets_) {
@@ -137,7 +137,7 @@ class TorchModel::Impl final : public StepCompanion {
     }
     if (!preconditioner_) return;
     // A step in one piece says nothing about the noise.
-    const StepLayout& layout = driver_->layout();
+    const StepLayout& layout = engine_->layout();
     layout.replicas* layout.split.micro_batches > 1
         ? preconditioner_->apply(optimizer_.second_moments())
         : preconditioner_->suspend();
@@ -197,25 +197,25 @@ class TorchModel::Impl final : public StepCompanion {
     }
   }
 
-  void begin_micro_batch(const Driver& driver) override {
-    driver_ = &driver;
+  void begin_micro_batch(const StepEngine& engine) override {
+    engine_ = &engine;
     stage_ = Stage::kComputing;
     optimizer_.clear_gradients();
     at::autocast::clear_cache();
-    seed_generators(driver.seed());
+    seed_generators(engine.seed());
     if (buffers_) buffers_->begin_micro_batch();
   }
 
-  void end_micro_batch(const Driver& driver) override {
+  void end_micro_batch(const StepEngine& engine) override {
     drop_unreduced_gradients();
     stage_ = Stage::kIdle;
-    if (buffers_) buffers_->end_micro_batch(driver.weight(), driver.is_last());
+    if (buffers_) buffers_->end_micro_batch(engine.weight(), engine.is_last());
   }
 
-  bool reduce(const Driver& driver) override {
+  bool reduce(const StepEngine& engine) override {
     // What the update draws must be the same on all ranks.
-    seed_generators(derive_seed(derive_seed(core_.record.seed, "updates"), driver.step_number()));
-    return !buffers_ || buffers_->reduce(driver.weight());
+    seed_generators(derive_seed(derive_seed(core_.record.seed, "updates"), engine.step_number()));
+    return !buffers_ || buffers_->reduce(engine.weight());
   }
 
   void accept_step() override {
@@ -242,7 +242,7 @@ class TorchModel::Impl final : public StepCompanion {
   std::optional<SharedBuffers> buffers_;
   std::optional<Buckets> buckets_;
   std::optional<Preconditioner> preconditioner_;
-  const Driver* driver_ = nullptr;  // of the current micro-batch
+  const StepEngine* engine_ = nullptr;  // of the current micro-batch
   Stage stage_ = Stage::kIdle;
 };
 

@@ -20,7 +20,7 @@ class TrainingLoop : public Loop {
                                               const AnyDataset& dataset,
                                               const LoaderOptions& options);
 
-  virtual Driver& driver() = 0;
+  virtual StepEngine& engine() = 0;
   [[nodiscard]] virtual const Fetched& fetched() const = 0;
   [[nodiscard]] virtual std::int64_t size() const = 0;
   [[nodiscard]] virtual std::int64_t batch_size() const = 0;
@@ -41,7 +41,7 @@ class DataStep : public Step {
 
  private:
   friend class DataLoader<T>;
-  explicit DataStep(detail::TrainingLoop& loop) : Step(loop.driver()), fetched_(&loop.fetched()) {}
+  explicit DataStep(detail::TrainingLoop& loop) : Step(loop.engine()), fetched_(&loop.fetched()) {}
 
   const detail::Fetched* fetched_;
 };

@@ -9,7 +9,7 @@
 
 namespace limber {
 
-class Driver;
+class StepEngine;
 
 /// One micro-batch of an optimizer step. Valid until its loop advances.
 class Step {
@@ -53,11 +53,11 @@ class Step {
   void commit();
 
  protected:
-  explicit Step(Driver& driver) : driver_(&driver) {}
+  explicit Step(StepEngine& engine) : engine_(&engine) {}
 
  private:
   friend class StepDriver;
-  Driver* driver_;
+  StepEngine* engine_;
 };
 
 }  // namespace limber
