@@ -13,4 +13,3 @@ find_package(Gloo REQUIRED)
 limber_import_libtorch()
 
 limber_add_library(torch PUBLIC limber::limber limber::libtorch PRIVATE limber::fit)
-target_include_directories(limber_torch PRIVATE ../src)

@@ -37,7 +37,7 @@ void check_reduction(Job& job, Worker& worker, std::size_t size, ElementType ele
   const auto weight_of = [](int part) { return part % 3 == 1 ? 0.0 : 3.0 + 2 * part; };
   const auto factor = [&](std::size_t i) { return norm_factors.empty() ? 1.0 : norm_factors[i]; };
   Gradients gradients = worker.gradients(size, element);
-  GradientBuffer& buffer = buffer_of(gradients);
+  GradientBuffer& buffer = *buffer_of(gradients);
   cuda::Memory factors_on_gpu;
   if (!norm_factors.empty()) {
     Values padded = norm_factors;
@@ -125,10 +125,10 @@ TEST_P(Gpus, KeepTheNormsOfGradientsThatShareAStepApart) {
     for (const std::size_t size : {3, 5000, 1}) all.push_back(worker.gradients(size));
     for (Gradients& each : all) {
       worker.write(each.data(), Values(each.size(), job.rank() == 0 ? 1 : 3));
-      buffer_of(each).queue_reduce(1, each.size() == 1 && job.rank() == 1);
+      buffer_of(each)->queue_reduce(1, each.size() == 1 && job.rank() == 1);
     }
     for (Gradients& each : all) {
-      const Reduction got = buffer_of(each).reduce(1, false);
+      const Reduction got = buffer_of(each)->reduce(1, false);
       EXPECT_EQ(got.mean_sqr, 4 * each.size());
       EXPECT_EQ(got.scatter, 2 * each.size());
       EXPECT_EQ(got.flagged, each.size() == 1);
@@ -192,7 +192,7 @@ TEST_P(Gpus, KeepADroppedReductionOutOfTheNextGradient) {
   EXPECT_TRUE(launch(2, 0, [](Job& job) {
     Worker worker(job);
     Gradients gradients = worker.gradients(3);
-    GradientBuffer& buffer = buffer_of(gradients);
+    GradientBuffer& buffer = *buffer_of(gradients);
     worker.write(gradients.data(), Values(3, 100));
     buffer.queue_reduce(job.rank() == 0 ? 1 : 7, false);
     buffer.discard_accumulated();

@@ -5,7 +5,6 @@
 #include <csignal>
 #include <sstream>
 
-#include "engine/job_core.hpp"
 #include "fixture.hpp"
 
 namespace limber::test {
@@ -133,11 +132,11 @@ TEST_F(StandInGpu, FreesATrainerThatWaitsForTheWholeDeviceWhenAPeerDies) {
         std::ignore = eventually([&] { return exists(queued); });
         raise(SIGKILL);
       }
-      buffer_of(gradients).queue_reduce(1, false);
+      buffer_of(gradients)->queue_reduce(1, false);
       write_file(queued, "");
       worker.allocate(4).reset();  // waits for every stream, as cudaFree does
       EXPECT_EQ(stand_in().aborts, 1);
-      buffer_of(gradients).reduce(1, false);
+      buffer_of(gradients)->reduce(1, false);
       ADD_FAILURE() << "an aborted reduction was trusted";
     });
   });
@@ -151,12 +150,12 @@ TEST_F(StandInGpu, FreesSuchATrainerWhenOnlyNcclKnowsOfTheFailure) {
       Gradients gradients = worker.gradients(3);
       // Rank 1 stays alive, and neither reduces nor calls another collective.
       if (rank == 1) {
-        EXPECT_TRUE(eventually([&] { return core_of(job).plane.failed(); }));
+        EXPECT_TRUE(eventually([&] { return JobView(job).plane().failed(); }));
       }
-      buffer_of(gradients).queue_reduce(1, false);
+      buffer_of(gradients)->queue_reduce(1, false);
       if (rank == 0) stand_in().async_error = kRemoteError;
       worker.allocate(4).reset();  // waits for every stream
-      buffer_of(gradients).reduce(1, false);
+      buffer_of(gradients)->reduce(1, false);
     });
   });
   EXPECT_TRUE(cluster.all_exit_with(exit_code::kRestart));
@@ -180,7 +179,7 @@ TEST_F(StandInGpu, GivesUpTogetherOnEachKindOfNcclError) {
       {"asynchronous", [](Gradients&) { stand_in().async_error = kRemoteError; }},
       {"while-running",
        [](Gradients& gradients) {
-         buffer_of(gradients).queue_reduce(2, false);
+         buffer_of(gradients)->queue_reduce(2, false);
          stand_in().async_error = kRemoteError;
        }},
       {"unreadable", [](Gradients&) { stand_in().state_error = kRemoteError; }},
@@ -208,10 +207,10 @@ TEST_F(StandInGpu, DistrustsAFinishedSumOnceTheGroupHasFailed) {
   EXPECT_TRUE(launch(2, exit_code::kRestart, [](Job& job) {
     Worker worker(job);
     Gradients gradients = worker.gradients(3);
-    buffer_of(gradients).queue_reduce(1, false);
+    buffer_of(gradients)->queue_reduce(1, false);
     worker.allocate(4).reset();  // waits for every stream
-    core_of(job).plane.fail({GroupFailure::Kind::kPeerLost, "a peer was lost"});
-    buffer_of(gradients).reduce(1, false);
+    JobView(job).plane().fail({GroupFailure::Kind::kPeerLost, "a peer was lost"});
+    buffer_of(gradients)->reduce(1, false);
     ADD_FAILURE() << "the sum was trusted";
   }));
 }
@@ -239,7 +238,7 @@ TEST_F(StandInGpu, GivesALoneReplicasWaitADeadline) {
   const auto trainer = [](Job& job) {
     Gradients gradients(job, 1, {.device = Device::kCuda});
     stand_in().stalled = true;
-    EXPECT_THAT([&] { buffer_of(gradients).reduce(1, false); },
+    EXPECT_THAT([&] { buffer_of(gradients)->reduce(1, false); },
                 testing::ThrowsMessage<Error>(HasSubstr("GPU 0 did not finish step.reduce")));
     stand_in().stalled = false;
   };
@@ -250,14 +249,14 @@ TEST_F(StandInGpu, TellsRanksThatReduceDifferentThings) {
   EXPECT_TRUE(launch(2, exit_code::kFailed, [](Job& job) {
     Gradients first(job, 4, {.device = Device::kCuda});
     Gradients second(job, 4, {.device = Device::kCuda});
-    buffer_of(job.rank() == 0 ? first : second).reduce(1, false);
+    buffer_of(job.rank() == 0 ? first : second)->reduce(1, false);
   }));
   EXPECT_THAT(output, HasSubstr("ranks called different collectives"));
 
   EXPECT_TRUE(launch(2, exit_code::kFailed, [](Job& job) {
     Gradients gradients(job, 4, {.device = Device::kCuda});
     if (job.rank() == 0) job.group().barrier();
-    buffer_of(gradients).reduce(1, false);
+    buffer_of(gradients)->reduce(1, false);
   }));
   EXPECT_THAT(output, HasSubstr("rank 1 is in step.reduce"));
 }
@@ -321,7 +320,7 @@ TEST_F(StandInGpu, RefusesASpanAndAStateOfAnotherSize) {
 TEST(NoGpu, IsAUsageErrorAndCostsAHostJobNothing) {
   const auto on_host = [](Job& job) {
     Gradients gradients(job, 4);
-    EXPECT_EQ(buffer_of(gradients).reduce(1, false).weight, 1);
+    EXPECT_EQ(buffer_of(gradients)->reduce(1, false).weight, 1);
     EXPECT_THAT(read_file("/proc/self/maps"),
                 Not(AnyOf(HasSubstr("libcuda"), HasSubstr("libnccl"))));
   };

@@ -7,8 +7,6 @@
 #include <sstream>
 #include <thread>
 
-#include "engine/job_core.hpp"
-
 namespace limber::test {
 namespace {
 
@@ -49,10 +47,6 @@ testing::AssertionResult GpuTest::launch(int replicas, int status, const Trainer
   testing::AssertionResult result = cluster.all_exit_with(status);
   output = cluster.output();
   return result;
-}
-
-GradientBuffer& buffer_of(Gradients& gradients) {
-  return *core_of(gradients).buffer;
 }
 
 Worker::Worker(Job& job) : job_(job) {

@@ -5,7 +5,7 @@
 #include <limber/limber.hpp>
 
 #include "cuda/context.hpp"
-#include "limber/collective/internal/reducer.hpp"
+#include "limber/runtime/internal/adapter.hpp"
 #include "limber/runtime/internal/job_record.hpp"
 #include "support/backend.hpp"
 #include "support/cluster.hpp"
@@ -41,8 +41,6 @@ class GpuTest : public testing::Test {
   Backend backend_;
   int gpus_ = 0;
 };
-
-GradientBuffer& buffer_of(Gradients& gradients);
 
 /// A trainer's side of the GPU: a stream of its own, and work to put in it.
 class Worker {

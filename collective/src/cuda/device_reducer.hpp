@@ -15,13 +15,13 @@ namespace limber::cuda {
 /// after a failure the trainer's stream is free to copy the state out.
 ///
 /// The buffers queued so far make a round, which the first reduce() of any of them ends for all.
-class DeviceReducer {
+class DeviceReducer final : public GpuReducer {
  public:
   /// Collective. A single replica does not load NCCL.
   DeviceReducer(ControlPlane& plane, const Context& context);
 
   /// The buffer starts zeroed, and must not outlive the reducer.
-  std::unique_ptr<GradientBuffer> allocate(const DeviceLayout& layout);
+  std::unique_ptr<GradientBuffer> allocate(const DeviceLayout& layout) override;
 
  private:
   class Buffer;

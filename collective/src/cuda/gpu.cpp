@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <istream>
-#include <optional>
 #include <ostream>
 
 #include "context.hpp"
@@ -77,17 +76,15 @@ std::span<Byte> piece(std::span<Byte> whole, std::size_t number) {
 
 class CudaGpu final : public Gpu {
  public:
-  CudaGpu(ControlPlane& plane, const DriverApi& api, int index)
-      : plane_(plane),
-        context_(std::make_shared<Context>(api, index, plane.roster().timeouts.collective)),
+  CudaGpu(const DriverApi& api, int index, Seconds patience)
+      : context_(std::make_shared<Context>(api, index, patience)),
         stages_{Stage(*context_), Stage(*context_)} {}
 
   [[nodiscard]] int index() const override { return context_->index(); }
   void make_current() const override { context_->make_current(); }
 
-  std::unique_ptr<GradientBuffer> allocate(const DeviceLayout& layout) override {
-    if (!reducer_) reducer_.emplace(plane_, *context_);
-    return reducer_->allocate(layout);
+  std::unique_ptr<GpuReducer> connect(ControlPlane& plane) override {
+    return std::make_unique<DeviceReducer>(plane, *context_);
   }
 
   std::unique_ptr<StreamMark> make_mark() override {
@@ -120,10 +117,8 @@ class CudaGpu final : public Gpu {
   }
 
  private:
-  ControlPlane& plane_;
   std::shared_ptr<const Context> context_;
   std::array<Stage, 2> stages_;  // made now, since pinning may wait for a stalled reduction
-  std::optional<DeviceReducer> reducer_;
 };
 
 }  // namespace
@@ -139,7 +134,7 @@ std::unique_ptr<Gpu> open_gpu(ControlPlane& plane) {
         "this node has {} replicas, but rank {} sees only {} GPUs; each replica needs its own",
         plane.neighbours().size(), plane.rank(), count));
   }
-  return std::make_unique<cuda::CudaGpu>(plane, api, index);
+  return std::make_unique<cuda::CudaGpu>(api, index, plane.roster().timeouts.collective);
 }
 
 }  // namespace limber

@@ -39,7 +39,7 @@ class DatasetPass final : public detail::TrainingLoop {
   }
 
   void abandon(bool by_exception) noexcept override {
-    core_.defer_failure([&] {
+    core_.stops.defer_failure([&] {
       fetcher_.end_pass();
       engine_->abandon_pass(by_exception);
     });
@@ -60,7 +60,7 @@ class DatasetPass final : public detail::TrainingLoop {
   // Takes this micro-batch, and asks for those that the plan says will follow.
   void fetch() {
     std::int64_t position = engine_->state().position;
-    std::int64_t steps_done = core_.record.step;
+    std::int64_t steps_done = core_.job.record.step;
     StepLayout layout = engine_->layout();
     tickets_.clear();
     for (std::int64_t micro = engine_->micro_number(); tickets_.size() < fetcher_.lookahead();

@@ -50,19 +50,19 @@ class Evaluation final : public detail::EvaluationLoop {
   [[nodiscard]] std::int64_t size() const override { return size_; }
 
   bool enter() override {
-    core_.step_disturbed = true;
+    core_.timer.set_disturbed(true);
     timed_.emplace(core_.telemetry, Activity::kEvaluation, "evaluation: " + name_);
-    const Range share = even_share(size_, core_.plane.size(), core_.plane.rank());
+    const Range share = even_share(size_, core_.job.plane.size(), core_.job.plane.rank());
     position_ = share.offset;
     end_ = share.offset + share.size;
     totals_.clear();
     complete_ = false;
-    fetcher_.begin_pass(derive_seed(core_.record.seed, name_), false);
+    fetcher_.begin_pass(derive_seed(core_.job.record.seed, name_), false);
     return advance();
   }
 
   bool advance() override {
-    core_.between_batches();
+    core_.stops.between_batches();
     if (position_ == end_) {
       finish();
       return false;
@@ -102,10 +102,10 @@ class Evaluation final : public detail::EvaluationLoop {
 
  private:
   void finish() {
-    core_.between_loops();
-    const auto sum = core_.plane.start(Lane::kCalls, fmt::format("the totals of \"{}\"", name_),
-                                       encode(totals_), merge);
-    totals_ = decode(core_.plane.wait(*sum));
+    core_.stops.between_loops();
+    const auto sum = core_.job.plane.start(Lane::kCalls, fmt::format("the totals of \"{}\"", name_),
+                                           encode(totals_), merge);
+    totals_ = decode(core_.job.plane.wait(*sum));
     complete_ = true;
     timed_.reset();
   }
@@ -129,8 +129,10 @@ std::unique_ptr<detail::EvaluationLoop> detail::EvaluationLoop::create(Job& job,
                                                                        const std::string& name,
                                                                        const AnyDataset& dataset,
                                                                        const EvalOptions& options) {
-  set_up_evaluation(core_of(job), name, options, dataset.size);
-  return std::make_unique<Evaluation>(core_of(job), name, dataset, options);
+  JobCore& core = core_of(job);
+  core.stops.check_alive();
+  set_up_evaluation(core.job, name, options, dataset.size);
+  return std::make_unique<Evaluation>(core, name, dataset, options);
 }
 
 }  // namespace limber

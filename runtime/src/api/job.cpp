@@ -14,36 +14,32 @@ constexpr std::size_t kMaxReasonBytes = 1000;
 
 }  // namespace
 
-JobCore& core_of(Job& job) {
-  return *job.core_;
-}
-
 int Job::rank() const {
-  return core_->plane.rank();
+  return core_->job.plane.rank();
 }
 
 int Job::replicas() const {
-  return core_->plane.size();
+  return core_->job.plane.size();
 }
 
 Group& Job::group() {
-  return core_->plane.group();
+  return core_->job.plane.group();
 }
 
 std::int64_t Job::steps() const {
-  return core_->record.step;
+  return core_->job.record.step;
 }
 
 std::int64_t Job::samples() const {
-  return core_->record.samples;
+  return core_->job.record.samples;
 }
 
 int Job::epoch() const {
-  return core_->record.epoch;
+  return core_->job.record.epoch;
 }
 
 double Job::progress() const {
-  return core_->record.progress;
+  return core_->job.record.progress;
 }
 
 double Job::fraction_done() const {
@@ -51,24 +47,24 @@ double Job::fraction_done() const {
 }
 
 std::uint64_t Job::seed() const {
-  return core_->record.seed;
+  return core_->job.record.seed;
 }
 
 bool Job::resumed() const {
-  return core_->checkpointer.resumed();
+  return core_->resumed;
 }
 
 const std::filesystem::path& Job::directory() const {
-  return core_->directory;
+  return core_->job.directory;
 }
 
 StepProfiler& Job::profiler() {
-  return core_->profiler;
+  return core_->timer.profiler();
 }
 
 Tracked Job::track(const std::string& name, std::function<void(std::ostream&)> save,
                    std::function<void(std::istream&)> load, TrackOptions options) {
-  core_->check_alive();
+  core_->stops.check_alive();
   const auto state =
       std::make_shared<TrackedState>(TrackedState{name, std::move(save), std::move(load), options});
   const bool caught_up = core_->position.caught_up();
@@ -76,8 +72,8 @@ Tracked Job::track(const std::string& name, std::function<void(std::ostream&)> s
   const bool had_ended = core_->states.ended().contains(name);
   core_->checkpointer.reserve(name, core_->states.add(state));
   if (had_ended && !caught_up && !state->restored && !options.optional) {
-    core_->job_log.warn("state \"{}\" starts afresh: its handle had ended before the checkpoint",
-                        name);
+    core_->job.job_log.warn(
+        "state \"{}\" starts afresh: its handle had ended before the checkpoint", name);
   }
   return {state, state->restored};
 }
@@ -94,31 +90,32 @@ detail::LoopRange<const int> Job::effective_epochs(double count) {
 }
 
 void Job::once(const std::string& name, const std::function<void()>& action) {
-  core_->check_alive();
+  core_->stops.check_alive();
   require_plain_name("the name given to job.once", name);
   if (!core_->position.once(name, action)) return;
   // After the last loop no other save would record it. The newest checkpoint must still hold a
   // model whose handle has ended.
-  if (core_->position.at_rest() && core_->phase == Phase::kBetweenSteps) {
+  if (core_->position.at_rest() && core_->stops.phase() == Phase::kBetweenSteps) {
     core_->checkpointer.save(fmt::format("job.once(\"{}\")", name), core_->states.ended());
   }
 }
 
 void Job::checkpoint() {
-  core_->check_alive();
-  core_->request_checkpoint();
+  core_->stops.check_alive();
+  core_->stops.request_checkpoint();
 }
 
 void Job::request_stop() {
-  core_->stop_requested = true;
+  core_->process.stop_requested = true;
 }
 
 void Job::finish(const std::string& reason) {
-  core_->finish_requested = reason.empty() ? "no reason given" : reason.substr(0, kMaxReasonBytes);
+  core_->process.finish_requested =
+      reason.empty() ? "no reason given" : reason.substr(0, kMaxReasonBytes);
 }
 
 void Job::scalar(std::string_view name, double value) {
-  core_->telemetry.add_scalar(name, value);
+  core_->telemetry.add_scalar(name, value, core_->stops.current_step());
 }
 
 TraceScope Job::scope(std::string_view name) const {

@@ -1,7 +1,6 @@
 #include "limber/runtime/run.hpp"
 
 #include "adaptdl/supervisor_client.hpp"
-#include "common/signals.hpp"
 #include "engine/job_core.hpp"
 #include "launch/launch_reader.hpp"
 #include "launch/settings_reader.hpp"
@@ -40,33 +39,53 @@ std::optional<Lease> lease_directory(const GroupOptions& launch, const Logger& l
 
 // Tells the peers, who save, and returns this rank's exit code.
 int give_up(JobCore& core, const std::exception& error) {
-  core.log.error("{}", error.what());
+  core.job.log.error("{}", error.what());
   core.telemetry.note_failure(error);
   const bool retry = core.memory_guard.note_failure(error);
-  core.plane.expect_departures();
-  core.plane.fail({GroupFailure::Kind::kPeerLost,
-                   fmt::format("rank {} failed: {}", core.plane.rank(), error.what())});
+  core.job.plane.expect_departures();
+  core.job.plane.fail({GroupFailure::Kind::kPeerLost,
+                       fmt::format("rank {} failed: {}", core.job.plane.rank(), error.what())});
   return retry ? exit_code::kRestart : exit_code_of(error);
 }
 
 int train(JobCore& core, const std::function<void(Job&)>& trainer) {
+  Job job = core.make_job();
   try {
-    trainer(core.job);
-    core.check_alive();
+    trainer(job);
+    core.stops.check_alive();
     core.position.end_program();
     core.checkpointer.warn_of_unsaved_steps();
     // The trainer's objects are gone, so nothing may be saved from here on.
-    core.plane.on_failure({});
-    core.plane.expect_departures();
-    core.plane.barrier("the end of the trainer");
+    core.job.plane.on_failure({});
+    core.job.plane.expect_departures();
+    core.job.plane.barrier("the end of the trainer");
     return exit_code::kFinished;
   } catch (const Interrupt&) {
-    return core.interrupted_with.value_or(exit_code::kFailed);
+    return core.stops.interrupted_with().value_or(exit_code::kFailed);
   } catch (const std::exception& error) {
-    return core.interrupted_with ? *core.interrupted_with : give_up(core, error);
+    const std::optional<int> code = core.stops.interrupted_with();
+    return code ? *code : give_up(core, error);
   } catch (...) {
     return give_up(core, Error("the trainer threw something that is not a std::exception"));
   }
+}
+
+Logger logger_for(const GroupOptions& launch, const Settings& settings) {
+  const std::string name = launch.size > 1 ? fmt::format("limber[{}]", launch.rank) : "limber";
+  return over_progress_line(Logger::to_stderr(name, log_level(settings)), log_level(settings));
+}
+
+// One group's life, from finding the peers to this rank's exit code.
+int run_group(Process& process, const std::function<void(Job&)>& trainer) {
+  GroupOptions launch = process.launch;
+  const Logger log = logger_for(launch, process.settings);
+  discover_rank_0(process.supervisor, launch, log);
+  std::optional<Lease> lease = lease_directory(launch, log);
+  if (lease) launch.generation = lease->generation();
+  JobCore core(process, launch, std::move(lease), log);
+  const int code = train(core, trainer);
+  core.telemetry.finish(code);
+  return code;
 }
 
 }  // namespace
@@ -76,29 +95,18 @@ int run(const std::function<void(Job&)>& trainer) {
 }
 
 int run(const Settings& settings, const std::function<void(Job&)>& trainer) {
-  const SignalScope signals;
-  const auto launched = Clock::now();
+  Process process;
   Logger log = Logger::to_stderr("limber");
-  std::optional<SupervisorClient> supervisor;
   try {
     const Variables variables = read_environment();
-    const Settings merged = read_settings(settings, variables);
-    GroupOptions launch = with_settings(read_launch(variables), merged);
-    log = Logger::to_stderr(launch.size > 1 ? fmt::format("limber[{}]", launch.rank) : "limber",
-                            log_level(merged));
-    log = over_progress_line(log, log_level(merged));
-    supervisor = read_supervisor(variables);
-    discover_rank_0(supervisor, launch, log);
-    std::optional<Lease> lease = lease_directory(launch, log);
-    if (lease) launch.generation = lease->generation();
-    JobCore core(merged, launch, std::move(lease), log, launched);
-    if (launch.rank == 0) core.hints.begin(launch.directory, supervisor, launch.size, log);
-    const int code = train(core, trainer);
-    core.telemetry.finish(code);
-    return exit_code_under(supervisor, code);
+    process.settings = read_settings(settings, variables);
+    process.launch = with_settings(read_launch(variables), process.settings);
+    log = logger_for(process.launch, process.settings);
+    process.supervisor = read_supervisor(variables);
+    return exit_code_under(process.supervisor, run_group(process, trainer));
   } catch (const std::exception& error) {
     log.error("{}", error.what());
-    return exit_code_under(supervisor, exit_code_of(error));
+    return exit_code_under(process.supervisor, exit_code_of(error));
   }
 }
 

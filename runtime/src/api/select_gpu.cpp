@@ -10,19 +10,14 @@
 
 namespace limber {
 
-Gpu& gpu_of(JobCore& core) {
-  if (!core.gpu) core.gpu = open_gpu(core.plane);
-  return *core.gpu;
-}
-
 int select_gpu(Job& job) {
-  const Gpu& gpu = gpu_of(core_of(job));
+  const Gpu& gpu = core_of(job).gpu();
   gpu.make_current();
   return gpu.index();
 }
 
 DeviceMemory::DeviceMemory(Job& job, void* data, std::size_t bytes, void* stream)
-    : gpu_(&gpu_of(core_of(job))), memory_(static_cast<std::byte*>(data), bytes), stream_(stream) {
+    : gpu_(&core_of(job).gpu()), memory_(static_cast<std::byte*>(data), bytes), stream_(stream) {
   require(data != nullptr || bytes == 0, "DeviceMemory's data", "null", "point to its bytes");
 }
 

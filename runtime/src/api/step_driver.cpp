@@ -7,8 +7,10 @@ namespace limber {
 
 // The loop over one step's micro-batches.
 struct StepDriver::Impl final : detail::Loop {
-  Impl(JobCore& job, const std::string& name, const LoaderOptions& options)
-      : core(job), engine(StepEngine::create(job, name, options, std::nullopt)), step(*engine) {}
+  Impl(JobCore& core, const std::string& name, const LoaderOptions& options)
+      : stops(core.stops),
+        engine(StepEngine::create(core, name, options, std::nullopt)),
+        step(*engine) {}
 
   bool enter() override {
     engine->plan_step(samples);
@@ -23,10 +25,10 @@ struct StepDriver::Impl final : detail::Loop {
   }
 
   void abandon(bool by_exception) noexcept override {
-    core.defer_failure([&] { engine->abandon_step(by_exception); });
+    stops.defer_failure([&] { engine->abandon_step(by_exception); });
   }
 
-  JobCore& core;
+  StopPoints& stops;
   std::shared_ptr<StepEngine> engine;
   Step step;
   std::int64_t samples = 0;

@@ -1,7 +1,6 @@
 #include "batch/batch_planner.hpp"
 
 #include "common/agreement.hpp"
-#include "engine/job_core.hpp"
 
 namespace limber {
 namespace {
@@ -18,20 +17,20 @@ constexpr std::int64_t kReportedInterval = 64;
 
 }  // namespace
 
-BatchPlanner::BatchPlanner(JobCore& core, std::string name, const LoaderOptions& options,
-                           LoaderRecord& state)
-    : core_(core),
+BatchPlanner::BatchPlanner(const JobContext& job, const MemoryGuard& memory_guard, std::string name,
+                           const LoaderOptions& options, LoaderRecord& state)
+    : job_(job),
       name_(std::move(name)),
       state_(state),
       adaptive_(options.max_batch_size.value_or(0) > options.batch_size),
       halve_steps_(options.halve_steps) {
-  const std::string first = on_rank_0(core.plane, "the choice of a batch size", [&] {
+  const std::string first = on_rank_0(job.plane, "the choice of a batch size", [&] {
     std::optional<std::int64_t> cap = options.max_local_batch_size;
-    if (const auto learnt = core.memory_guard.cap(name_);
+    if (const auto learnt = memory_guard.cap(name_);
         learnt && *learnt < cap.value_or(*learnt + 1)) {
       cap = learnt;
-      core.log.info("loader \"{}\" keeps its local batch at most {}, having run out of memory",
-                    name_, *cap);
+      job.log.info("loader \"{}\" keeps its local batch at most {}, having run out of memory",
+                   name_, *cap);
     }
     return detail::to_bytes(choose_first(cap));
   });
@@ -40,7 +39,7 @@ BatchPlanner::BatchPlanner(JobCore& core, std::string name, const LoaderOptions&
 }
 
 Split BatchPlanner::choose_first(std::optional<std::int64_t> cap) {
-  const int replicas = core_.plane.size();
+  const int replicas = job_.plane.size();
   if (!adaptive_) return split_under(state_.initial_batch_size, replicas, cap);
 
   // Steps larger than the dataset would all be short, and none of them timed.
@@ -52,8 +51,8 @@ Split BatchPlanner::choose_first(std::optional<std::int64_t> cap) {
   const auto least = std::clamp<std::int64_t>(std::max(replicas, 2), smallest, largest);
   const std::int64_t size = std::clamp(state_.batch_size, least, largest);
   const BatchLimits limits{state_.reference_batch_size, least, largest, cap};
-  controller_ = std::make_unique<BatchController>(Allocation{core_.plane.num_nodes(), replicas},
-                                                  limits, core_.record, state_, core_.log);
+  controller_ = std::make_unique<BatchController>(Allocation{job_.plane.num_nodes(), replicas},
+                                                  limits, job_.record, state_, job_.log);
   current_ = split_under(size, replicas, cap);
   const std::optional<Decision> decision = controller_->decide_now(current_);
   if (decision) log_decision(*decision);
@@ -65,7 +64,7 @@ Split BatchPlanner::planned(std::int64_t steps_done) const {
 }
 
 StepLayout BatchPlanner::layout(std::int64_t steps_done, std::int64_t available) const {
-  const int replicas = core_.plane.size();
+  const int replicas = job_.plane.size();
   const Split plan = planned(steps_done);
   Split split = plan;
   if (available < plan.batch_size)
@@ -77,7 +76,7 @@ StepLayout BatchPlanner::layout(std::int64_t steps_done, std::int64_t available)
     if (steps_done % (interval + 1) == interval) split.micro_batches = 2;
   }
   const bool padded = split.batch_size < replicas * split.micro_batches;
-  return {split, core_.plane.rank(), replicas, split == plan && !padded};
+  return {split, job_.plane.rank(), replicas, split == plan && !padded};
 }
 
 std::int64_t BatchPlanner::halving_interval(std::int64_t steps_done) const {
@@ -87,8 +86,8 @@ std::int64_t BatchPlanner::halving_interval(std::int64_t steps_done) const {
 }
 
 std::int64_t BatchPlanner::noise_interval() const {
-  return core_.plane.size() * current_.micro_batches > 1 ? 1
-                                                         : halving_interval(core_.record.step) + 1;
+  return job_.plane.size() * current_.micro_batches > 1 ? 1
+                                                        : halving_interval(job_.record.step) + 1;
 }
 
 std::optional<Split> BatchPlanner::take_proposal() {
@@ -101,12 +100,12 @@ std::optional<Split> BatchPlanner::take_proposal() {
 
 void BatchPlanner::log_decision(const Decision& decision) const {
   const Split split = decision.split;
-  const int replicas = core_.plane.size();
+  const int replicas = job_.plane.size();
   const double sqr = state_.grad_sqr();
-  core_.log.info(
+  job_.log.info(
       "step {}: batch size of \"{}\" {} -> {} ({} replica{} x {} micro-batch{} of {}), {}; "
       "predicted gain {:+.0f}%, noise scale {:.0f}",
-      core_.record.step, name_, current_.batch_size, split.batch_size, replicas,
+      job_.record.step, name_, current_.batch_size, split.batch_size, replicas,
       replicas == 1 ? "" : "s", split.micro_batches, split.micro_batches == 1 ? "" : "es",
       split.local_bsz(replicas), decision.reason, 100 * decision.predicted_gain,
       static_cast<double>(state_.reference_batch_size) * state_.grad_var() / sqr);
@@ -114,11 +113,11 @@ void BatchPlanner::log_decision(const Decision& decision) const {
 
 void BatchPlanner::announce(Split split) {
   announced_ = split;
-  announced_for_ = core_.record.step + kNoticeSteps;
+  announced_for_ = job_.record.step + kNoticeSteps;
 }
 
 bool BatchPlanner::apply_announced() {
-  const bool due = announced_ && core_.record.step >= announced_for_;
+  const bool due = announced_ && job_.record.step >= announced_for_;
   if (due) current_ = *std::exchange(announced_, std::nullopt);
   state_.batch_size = current_.batch_size;
   return due;

@@ -5,19 +5,20 @@
 #include <string>
 
 #include "batch/batch_controller.hpp"
+#include "batch/memory_guard.hpp"
+#include "common/job_context.hpp"
 #include "common/step_layout.hpp"
 #include "limber/runtime/internal/job_record.hpp"
 #include "limber/runtime/loader_options.hpp"
 
 namespace limber {
 
-struct JobCore;
-
 /// A loader's batch size and how each step is cut up, the same on every rank.
 class BatchPlanner {
  public:
   /// Collective. `state` holds the options, and the batch size in use before a restart.
-  BatchPlanner(JobCore& core, std::string name, const LoaderOptions& options, LoaderRecord& state);
+  BatchPlanner(const JobContext& job, const MemoryGuard& memory_guard, std::string name,
+               const LoaderOptions& options, LoaderRecord& state);
 
   [[nodiscard]] Split current() const { return current_; }
 
@@ -42,7 +43,7 @@ class BatchPlanner {
   void log_decision(const Decision& decision) const;
   [[nodiscard]] std::int64_t halving_interval(std::int64_t steps_done) const;
 
-  JobCore& core_;
+  const JobContext& job_;
   std::string name_;
   LoaderRecord& state_;
   bool adaptive_;

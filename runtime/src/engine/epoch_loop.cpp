@@ -1,7 +1,5 @@
 #include "engine/epoch_loop.hpp"
 
-#include "engine/job_core.hpp"
-
 namespace limber {
 
 detail::LoopRange<const int> EpochLoop::toward(ProgramPosition::Goal goal) {
@@ -10,41 +8,41 @@ detail::LoopRange<const int> EpochLoop::toward(ProgramPosition::Goal goal) {
 }
 
 bool EpochLoop::enter() {
-  core_.check_alive();
-  core_.position.open_loop(goal_);
+  stops_.check_alive();
+  position_.open_loop(goal_);
   return next_epoch();
 }
 
 bool EpochLoop::advance() {
-  core_.check_alive();
-  core_.position.require_progress();
-  core_.position.end_epoch();
+  stops_.check_alive();
+  position_.require_progress();
+  position_.end_epoch();
   return next_epoch();
 }
 
 bool EpochLoop::next_epoch() {
-  if (core_.position.has_epoch()) core_.between_loops();  // which may decide to finish
-  if (!core_.position.has_epoch()) {
-    core_.position.close_loop(false);
-    core_.checkpointer.save("the save after the last epoch");
+  if (position_.has_epoch()) stops_.between_loops();  // which may decide to finish
+  if (!position_.has_epoch()) {
+    position_.close_loop(false);
+    checkpointer_.save("the save after the last epoch");
     return false;
   }
-  core_.position.begin_epoch();
-  epoch_ = core_.record.epoch;
+  position_.begin_epoch();
+  epoch_ = record_.epoch;
   return true;
 }
 
 // The last moment at which the trainer's objects are known to be alive.
 void EpochLoop::abandon(bool by_exception) noexcept {
-  core_.defer_failure([&] {
-    if (!core_.position.in_loop()) return;
-    if (by_exception || core_.interrupted_with) {
-      core_.position.suspend_loop();
+  stops_.defer_failure([&] {
+    if (!position_.in_loop()) return;
+    if (by_exception || stops_.interrupted_with()) {
+      position_.suspend_loop();
       return;
     }
-    core_.position.end_epoch();
-    core_.position.close_loop(true);
-    core_.checkpointer.save_alone();
+    position_.end_epoch();
+    position_.close_loop(true);
+    checkpointer_.save_alone();
   });
 }
 

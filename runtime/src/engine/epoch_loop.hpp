@@ -1,16 +1,17 @@
 #pragma once
 
+#include "engine/stop_points.hpp"
 #include "limber/runtime/loop.hpp"
 #include "state/program_position.hpp"
 
 namespace limber {
 
-struct JobCore;
-
 /// The loop behind job.epochs and job.effective_epochs.
 class EpochLoop final : public detail::Loop {
  public:
-  explicit EpochLoop(JobCore& core) : core_(core) {}
+  EpochLoop(const JobRecord& record, ProgramPosition& position, StopPoints& stops,
+            Checkpointer& checkpointer)
+      : record_(record), position_(position), stops_(stops), checkpointer_(checkpointer) {}
 
   detail::LoopRange<const int> toward(ProgramPosition::Goal goal);
 
@@ -21,7 +22,10 @@ class EpochLoop final : public detail::Loop {
  private:
   bool next_epoch();
 
-  JobCore& core_;
+  const JobRecord& record_;
+  ProgramPosition& position_;
+  StopPoints& stops_;
+  Checkpointer& checkpointer_;
   ProgramPosition::Goal goal_;
   int epoch_ = 0;
 };

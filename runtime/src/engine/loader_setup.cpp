@@ -2,7 +2,6 @@
 
 #include "common/agreement.hpp"
 #include "common/names.hpp"
-#include "engine/job_core.hpp"
 #include "engine/step_engine.hpp"
 #include "limber/base/internal/check.hpp"
 
@@ -15,9 +14,8 @@ constexpr int kMaxPrefetchThreads = 256;
 
 class Checks {
  public:
-  Checks(JobCore& core, const std::string& name)
-      : core_(core), loader_(fmt::format("loader \"{}\"", name)) {
-    core.check_alive();
+  Checks(const JobContext& job, const std::string& name)
+      : job_(job), loader_(fmt::format("loader \"{}\"", name)) {
     require_plain_name("a loader's name", name);
   }
 
@@ -44,24 +42,24 @@ class Checks {
          fmt::format("be from 0 to {}", kMaxPrefetchThreads));
   }
 
-  void compare_ranks() const { require_same_on_all_ranks(core_.plane, loader_, shared_); }
+  void compare_ranks() const { require_same_on_all_ranks(job_.plane, loader_, shared_); }
 
  private:
-  JobCore& core_;
+  const JobContext& job_;
   std::string loader_;
   std::vector<std::pair<std::string, std::string>> shared_;
 };
 
 }  // namespace
 
-LoaderRecord& set_up_loader(JobCore& core, const std::string& name, const LoaderOptions& options,
+LoaderRecord& set_up_loader(const JobContext& job, const Participants& participants,
+                            const std::string& name, const LoaderOptions& options,
                             std::optional<std::int64_t> dataset_size) {
-  Checks checks(core, name);
-  for (const auto& [id, handle] : core.engines) {
-    const auto other = handle.lock();
-    require(!other || other->name() != name, "a loader's name", fmt::format("\"{}\"", name),
+  Checks checks(job, name);
+  participants.for_each_loader([&](std::int64_t /*id*/, const StepEngine& other) {
+    require(other.name() != name, "a loader's name", fmt::format("\"{}\"", name),
             "differ from those of the other training loaders");
-  }
+  });
   const std::int64_t initial = options.batch_size;
   const std::int64_t largest = options.max_batch_size.value_or(initial);
   const std::int64_t reference = options.reference_batch_size.value_or(initial);
@@ -79,7 +77,7 @@ LoaderRecord& set_up_loader(JobCore& core, const std::string& name, const Loader
   checks.shared("shuffle", options.shuffle ? "true" : "false");
   checks.compare_ranks();
 
-  const auto [entry, fresh] = core.record.loaders.try_emplace(name);
+  const auto [entry, fresh] = job.record.loaders.try_emplace(name);
   LoaderRecord& state = entry->second;
   checks.rule(fresh || state.dataset_size == dataset_size, "the dataset's size",
               text_of(dataset_size),
@@ -89,7 +87,7 @@ LoaderRecord& set_up_loader(JobCore& core, const std::string& name, const Loader
   checks.rule(state.position == 0 || state.shuffle == options.shuffle, "shuffle", options.shuffle,
               "stay as it was until the pass has ended");
   if (!fresh && state.reference_batch_size != reference) {
-    core.job_log.warn(
+    job.job_log.warn(
         "loader \"{}\": the reference batch was {} and is now {}, which changes step.lr_factor(); "
         "set reference_batch_size to keep it",
         name, state.reference_batch_size, reference);
@@ -103,9 +101,9 @@ LoaderRecord& set_up_loader(JobCore& core, const std::string& name, const Loader
   return state;
 }
 
-void set_up_evaluation(JobCore& core, const std::string& name, const EvalOptions& options,
+void set_up_evaluation(const JobContext& job, const std::string& name, const EvalOptions& options,
                        std::int64_t dataset_size) {
-  Checks checks(core, name);
+  Checks checks(job, name);
   checks.between("the dataset's size", dataset_size, 1, kMaxDatasetSize);
   checks.between("local_batch_size", options.local_batch_size, 1, kMaxBatchSize);
   checks.prefetch_threads(options.prefetch_threads);

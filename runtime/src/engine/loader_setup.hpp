@@ -3,20 +3,20 @@
 #include <optional>
 #include <string>
 
-#include "limber/runtime/internal/job_record.hpp"
+#include "common/job_context.hpp"
+#include "engine/participants.hpp"
 #include "limber/runtime/loader_options.hpp"
 
 namespace limber {
 
-struct JobCore;
-
 /// Collective. Checks a training loader's options against the rules, the other ranks and the
 /// checkpoint, and returns its record with the options filled in.
-LoaderRecord& set_up_loader(JobCore& core, const std::string& name, const LoaderOptions& options,
+LoaderRecord& set_up_loader(const JobContext& job, const Participants& participants,
+                            const std::string& name, const LoaderOptions& options,
                             std::optional<std::int64_t> dataset_size);
 
 /// Collective. The same checks for an evaluation loader, which has no record.
-void set_up_evaluation(JobCore& core, const std::string& name, const EvalOptions& options,
+void set_up_evaluation(const JobContext& job, const std::string& name, const EvalOptions& options,
                        std::int64_t dataset_size);
 
 }  // namespace limber

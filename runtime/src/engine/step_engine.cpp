@@ -8,18 +8,16 @@
 #include "engine/job_core.hpp"
 #include "engine/loader_setup.hpp"
 #include "limber/base/internal/check.hpp"
-#include "telemetry/device_timer.hpp"
 
 namespace limber {
 
 std::shared_ptr<StepEngine> StepEngine::create(JobCore& core, const std::string& name,
                                                const LoaderOptions& options,
                                                std::optional<std::int64_t> dataset_size) {
-  auto engine = std::make_shared<StepEngine>(core, name, options,
-                                             set_up_loader(core, name, options, dataset_size));
-  const std::int64_t id = core.engines.empty() ? 1 : core.engines.rbegin()->first + 1;
-  std::erase_if(core.engines, [](const auto& entry) { return entry.second.expired(); });
-  core.engines[id] = engine;
+  core.stops.check_alive();
+  auto engine = std::make_shared<StepEngine>(
+      core, name, options, set_up_loader(core.job, core.participants, name, options, dataset_size));
+  core.participants.add(engine);
   return engine;
 }
 
@@ -29,12 +27,31 @@ StepEngine::StepEngine(JobCore& core, const std::string& name, const LoaderOptio
       name_(name),
       scaling_(options.scaling),
       state_(state),
-      planner_(core, name, options, state),
-      seed_(derive_seed(core.record.seed, "steps")) {}
+      planner_(core.job, core.memory_guard, name, options, state),
+      seed_(derive_seed(core.job.record.seed, "steps")) {}
+
+// The job's phase is that of the loader which is in a step. An idle one leaves it alone, so after
+// an exception in an update the state stays unfit to save.
+void StepEngine::enter(Stage stage) {
+  stage_ = stage;
+  switch (stage) {
+    case Stage::kComputing:
+    case Stage::kReduced:
+      return core_.stops.set_phase(Phase::kComputing);
+    case Stage::kUpdating:
+      return core_.stops.set_phase(Phase::kUpdating);
+    case Stage::kCommitted:
+    case Stage::kRolledBack:
+      return core_.stops.set_phase(Phase::kBetweenSteps);
+    case Stage::kIdle:
+    case Stage::kBegun:
+      return;
+  }
+}
 
 bool StepEngine::open_pass() {
-  core_.check_alive();
-  if (core_.phase != Phase::kBetweenSteps) {
+  core_.stops.check_alive();
+  if (core_.stops.phase() != Phase::kBetweenSteps) {
     throw UsageError(fmt::format("loader \"{}\" began a step inside another training step", name_));
   }
   // A custom loader may go on to the next epoch without having called end_pass.
@@ -48,13 +65,11 @@ bool StepEngine::open_pass() {
 
 // After a restart the outer pass goes on in its middle, and the inner ones could not be told apart.
 void StepEngine::refuse_inside_another_pass() const {
-  for (const auto& [id, handle] : core_.engines) {
-    const auto other = handle.lock();
-    if (other && other->pass_place_ == core_.position.place()) {
-      throw UsageError(fmt::format("loader \"{}\" began a pass before that of loader \"{}\" ended",
-                                   name_, other->name_));
-    }
-  }
+  core_.participants.for_each_loader([this](std::int64_t /*id*/, const StepEngine& other) {
+    if (other.pass_place_ != core_.position.place()) return;
+    throw UsageError(fmt::format("loader \"{}\" began a pass before that of loader \"{}\" ended",
+                                 name_, other.name_));
+  });
 }
 
 std::optional<std::int64_t> StepEngine::begin_step() {
@@ -62,13 +77,13 @@ std::optional<std::int64_t> StepEngine::begin_step() {
     return state_.position != state_.dataset_size && core_.position.wants_step();
   };
   if (open_pass() && has_step()) {
-    core_.between_steps();  // which may decide to finish
+    core_.stops.between_steps();  // which may decide to finish
     if (has_step()) {
       if (planner_.apply_announced()) warmed_up_ = false;
-      stage_ = Stage::kBegun;
+      enter(Stage::kBegun);
       step_began_ = Clock::now();
       core_.telemetry.begin_step(step_began_);
-      mark_on_device(core_, StepPoint::kStart);
+      core_.timer.mark(StepPoint::kStart);
       return planner_.current().batch_size;
     }
   }
@@ -80,44 +95,43 @@ void StepEngine::plan_step(std::int64_t samples) {
   if (stage_ != Stage::kBegun) throw UsageError("micro_batches needs a begin_step before it");
   require(samples >= 1 && samples <= planner_.current().batch_size, "a step's number of samples",
           samples, "be from 1 to the size that begin_step returned");
-  layout_ = planner_.layout(core_.record.step, samples);
-  step_number_ = core_.record.step + 1;
-  progress_before_ = core_.record.progress;
+  layout_ = planner_.layout(core_.job.record.step, samples);
+  step_number_ = core_.job.record.step + 1;
+  progress_before_ = core_.job.record.progress;
   noise_ = state_.noise;
   micro_number_ = 0;
 
   const bool untried =
       core_.memory_guard.begin_step(name_, layout_.split.local_bsz(layout_.replicas));
   // A launch that runs out of memory saves nothing.
-  if (untried && core_.record.step > 0) core_.checkpointer.cover(core_.record.step);
+  if (untried && core_.job.record.step > 0) core_.checkpointer.cover(core_.job.record.step);
   core_.states.copy_for_rollback();
-  core_.phase = Phase::kComputing;
-  core_.step_disturbed = untried;
+  core_.timer.set_disturbed(untried);
   start_timing(step_began_);
   begin_micro_batch();
 }
 
 void StepEngine::start_timing(Clock::time_point now) {
   micro_began_ = now;
-  core_.profiler.start(planner_.current().local_bsz(layout_.replicas), now);
+  core_.timer.profiler().start(planner_.current().local_bsz(layout_.replicas), now);
 }
 
 void StepEngine::begin_micro_batch() {
   micro_batch_ = layout_.micro_batch(micro_number_);
   weight_ = micro_batch_.padding ? 0 : static_cast<double>(micro_batch_.range.size);
-  stage_ = Stage::kComputing;
+  enter(Stage::kComputing);
 }
 
 void StepEngine::note_data_ready() {
   const Clock::time_point now = Clock::now();
-  core_.profiler.add_data_wait(seconds_between(micro_began_, now));
+  core_.timer.profiler().add_data_wait(seconds_between(micro_began_, now));
   core_.telemetry.enter(Activity::kCompute, now);
-  mark_on_device(core_, StepPoint::kDataReady);
-  for (const auto& handle : core_.gradients) {
-    const auto gradients = handle.lock();
-    if (gradients && gradients->options.zero_on_advance) gradients->buffer->zero();
-  }
-  core_.for_each_companion([this](StepCompanion& each) { each.begin_micro_batch(*this); });
+  core_.timer.mark(StepPoint::kDataReady);
+  core_.participants.for_each_gradients([](const GradientsCore& each) {
+    if (each.options.zero_on_advance) each.buffer->zero();
+  });
+  core_.participants.for_each_companion(
+      [this](StepCompanion& each) { each.begin_micro_batch(StepView(*this)); });
 }
 
 void StepEngine::set_weight(double weight) {
@@ -142,74 +156,77 @@ void StepEngine::check_gradients(std::span<Gradients* const> gradients) {
 }
 
 bool StepEngine::reduce(std::span<Gradients* const> gradients) {
-  core_.check_alive();
+  core_.stops.check_alive();
   if (stage_ != Stage::kComputing)
     throw UsageError("step.reduce was called twice for one micro-batch");
   check_gradients(gradients);
-  stage_ = Stage::kReduced;
+  enter(Stage::kReduced);
   if (!is_last()) {
     for (Gradients* each : gradients) core_of(*each).buffer->accumulate(weight_);
-    core_.for_each_companion([this](StepCompanion& each) { each.end_micro_batch(*this); });
-    if (core_.plane.failed()) core_.plane.raise();
+    core_.participants.for_each_companion(
+        [this](StepCompanion& each) { each.end_micro_batch(StepView(*this)); });
+    if (core_.job.plane.failed()) core_.job.plane.raise();
     return false;
   }
 
   const Clock::time_point began = Clock::now();
   core_.telemetry.enter(Activity::kSync, began);
-  const bool urgent = core_.has_urgent_vote();
-  mark_on_device(core_, StepPoint::kSyncBegan);
+  const bool urgent = core_.stops.has_urgent_vote();
+  core_.timer.mark(StepPoint::kSyncBegan);
   for (Gradients* each : gradients) core_of(*each).buffer->queue_reduce(weight_, urgent);
-  core_.for_each_companion([this](StepCompanion& each) { each.end_micro_batch(*this); });
+  core_.participants.for_each_companion(
+      [this](StepCompanion& each) { each.end_micro_batch(StepView(*this)); });
   Reduction sum = core_of(*gradients.front()).buffer->reduce(weight_, urgent);
   for (Gradients* each : gradients.subspan(1)) {
     const Reduction part = core_of(*each).buffer->reduce(weight_, false);
     sum.mean_sqr += part.mean_sqr;
     sum.scatter += part.scatter;
   }
-  core_.for_each_companion([&](StepCompanion& each) {
-    if (!each.reduce(*this)) sum.mean_sqr = NAN;
+  core_.participants.for_each_companion([&](StepCompanion& each) {
+    if (!each.reduce(StepView(*this))) sum.mean_sqr = NAN;
   });
-  mark_on_device(core_, StepPoint::kSyncEnded);
+  core_.timer.mark(StepPoint::kSyncEnded);
   reduced_at_ = Clock::now();
   core_.telemetry.enter(Activity::kUpdate, reduced_at_);
-  core_.profiler.add_sync_time(seconds_between(began, reduced_at_));
+  core_.timer.profiler().add_sync_time(seconds_between(began, reduced_at_));
   updates_ = conclude(sum);
-  core_.phase = Phase::kUpdating;
+  enter(Stage::kUpdating);
   return updates_;
 }
 
 bool StepEngine::conclude(const Reduction& reduction) {
   reduction_ = reduction;
-  core_.hurry = reduction.flagged;
+  core_.stops.set_hurry(reduction.flagged);
   if (reduction.weight == 0) {
-    core_.job_log.warn("step {}: every weight is 0, so the update is skipped", step_number_);
-    core_.roll_back();
+    core_.job.job_log.warn("step {}: every weight is 0, so the update is skipped", step_number_);
+    core_.participants.roll_back();
     return false;
   }
   if (std::isfinite(reduction.mean_sqr)) {
     observe_noise(noise_, reduction, layout_.split.batch_size,
                   gain() * static_cast<double>(planner_.noise_interval()));
-    core_.for_each_companion([](StepCompanion& each) { each.accept_step(); });
+    core_.participants.for_each_companion([](StepCompanion& each) { each.accept_step(); });
     return true;
   }
-  const int in_a_row = core_.record.skipped_in_a_row + 1;
-  if (in_a_row >= core_.settings.limit.non_finite_steps) {
-    core_.fail_together(fmt::format(
+  const int in_a_row = core_.job.record.skipped_in_a_row + 1;
+  if (in_a_row >= core_.job.settings.limit.non_finite_steps) {
+    core_.stops.fail_together(fmt::format(
         "the gradient was not finite in {} steps in a row, up to step {} (limit.non_finite_steps); "
         "the learning rate may be too high",
         in_a_row, step_number_));
   }
-  core_.job_log.warn("step {}: the gradient is not finite, so the update is skipped", step_number_);
-  core_.roll_back();
+  core_.job.job_log.warn("step {}: the gradient is not finite, so the update is skipped",
+                         step_number_);
+  core_.participants.roll_back();
   return false;
 }
 
 bool StepEngine::timed() const {
-  return warmed_up_ && layout_.typical && !core_.step_disturbed;
+  return warmed_up_ && layout_.typical && !core_.timer.disturbed();
 }
 
 bool StepEngine::advance() {
-  core_.check_alive();
+  core_.stops.check_alive();
   if (stage_ == Stage::kComputing) {
     throw UsageError(fmt::format("loader \"{}\" advanced without a call to step.reduce", name_));
   }
@@ -219,10 +236,10 @@ bool StepEngine::advance() {
   }
   const Clock::time_point now = Clock::now();
   const std::int64_t local_bsz = planner_.current().local_bsz(layout_.replicas);
-  if (timed()) commit_step_time(core_, StepKind::kAccumulation, local_bsz, now);
+  if (timed()) core_.timer.commit(StepKind::kAccumulation, local_bsz, now);
   core_.telemetry.enter(Activity::kData, now);
   start_timing(now);
-  mark_on_device(core_, StepPoint::kStart);
+  core_.timer.mark(StepPoint::kStart);
   ++micro_number_;
   begin_micro_batch();
   return true;
@@ -230,16 +247,15 @@ bool StepEngine::advance() {
 
 void StepEngine::commit() {
   if (stage_ == Stage::kCommitted) return;
-  if (stage_ != Stage::kReduced || !is_last()) {
+  if ((stage_ != Stage::kReduced && stage_ != Stage::kUpdating) || !is_last()) {
     throw UsageError("step.commit must follow the step.reduce of a step's last micro-batch");
   }
   const Clock::time_point now = Clock::now();
   if (timed() && updates_) {
-    core_.profiler.add_update_time(seconds_between(reduced_at_, now));
-    commit_step_time(core_, StepKind::kOptimizer, planner_.current().local_bsz(layout_.replicas),
-                     now);
+    core_.timer.profiler().add_update_time(seconds_between(reduced_at_, now));
+    core_.timer.commit(StepKind::kOptimizer, planner_.current().local_bsz(layout_.replicas), now);
   }
-  JobRecord& record = core_.record;
+  JobRecord& record = core_.job.record;
   const std::int64_t samples = layout_.split.batch_size;
   if (updates_) {
     state_.noise = noise_;
@@ -256,38 +272,34 @@ void StepEngine::commit() {
   record.samples += samples;
   state_.position += samples;
 
-  stage_ = Stage::kCommitted;
+  enter(Stage::kCommitted);
   warmed_up_ = true;
-  core_.phase = Phase::kBetweenSteps;
   core_.memory_guard.complete_step();
-  core_.note_step_time(seconds_between(step_began_, now));
+  core_.stops.note_step_time(seconds_between(step_began_, now));
   planner_.observe(now);
   core_.hints.observe(record.profile, state_, now);
-  core_.telemetry.end_step(state_, now);
+  core_.telemetry.end_step(state_, core_.position.in_loop() ? core_.position.fraction_done() : 0,
+                           now);
 }
 
 void StepEngine::abandon_step(bool by_exception) {
-  if (stage_ != Stage::kComputing && stage_ != Stage::kReduced) return;
-  if (core_.phase == Phase::kUpdating && !by_exception) {
+  const bool updating = stage_ == Stage::kUpdating;
+  if (!updating && stage_ != Stage::kComputing && stage_ != Stage::kReduced) return;
+  if (updating && !by_exception) {
     commit();  // the update has been applied, so it counts
     return;
   }
-  core_.telemetry.abandon_step(by_exception);
-  for (const auto& handle : core_.gradients) {
-    if (const auto gradients = handle.lock()) gradients->buffer->discard_accumulated();
-  }
+  core_.telemetry.abandon_step(by_exception && !core_.stops.interrupted_with());
+  core_.participants.for_each_gradients(
+      [](const GradientsCore& each) { each.buffer->discard_accumulated(); });
   if (!by_exception) core_.memory_guard.abandon_step();
-  // After an exception in the update the state stays unfit to save.
-  if (core_.phase == Phase::kComputing) {
-    core_.roll_back();
-    core_.phase = Phase::kBetweenSteps;
-  }
-  stage_ = Stage::kIdle;
+  if (!updating) core_.participants.roll_back();
+  enter(updating ? Stage::kIdle : Stage::kRolledBack);
 }
 
 void StepEngine::abandon_pass(bool by_exception) {
   abandon_step(by_exception);
-  if (!std::exchange(pass_place_, std::nullopt) || core_.interrupted_with) return;
+  if (!std::exchange(pass_place_, std::nullopt) || core_.stops.interrupted_with()) return;
   if (by_exception) {
     core_.position.suspend_pass(name_);
     return;
@@ -298,15 +310,19 @@ void StepEngine::abandon_pass(bool by_exception) {
 
 void StepEngine::end_pass() {
   if (stage_ == Stage::kBegun) core_.telemetry.abandon_step(false);
-  stage_ = Stage::kIdle;
+  enter(Stage::kIdle);
   if (!std::exchange(pass_place_, std::nullopt) || pass_replayed_) return;
   core_.position.end_pass(name_);
-  core_.between_loops();
+  core_.stops.between_loops();
   if (!core_.position.in_loop()) core_.checkpointer.save("the save after a pass");
 }
 
 std::uint64_t StepEngine::seed() const {
   return derive_seed(derive_seed(seed_, step_number_), micro_batch_.index);
+}
+
+std::uint64_t StepEngine::update_seed() const {
+  return derive_seed(derive_seed(core_.job.record.seed, "updates"), step_number_);
 }
 
 double StepEngine::scale() const {

@@ -54,6 +54,8 @@ class StepEngine {
   [[nodiscard]] const StepLayout::MicroBatch& micro_batch() const { return micro_batch_; }
   [[nodiscard]] bool is_last() const { return micro_number_ + 1 == layout_.split.micro_batches; }
   [[nodiscard]] std::uint64_t seed() const;
+  /// The same on all ranks.
+  [[nodiscard]] std::uint64_t update_seed() const;
   [[nodiscard]] double weight() const { return weight_; }
   [[nodiscard]] double gain() const;
   [[nodiscard]] double lr_factor() const;
@@ -62,8 +64,9 @@ class StepEngine {
   void commit();
 
  private:
-  enum class Stage { kIdle, kBegun, kComputing, kReduced, kCommitted };
+  enum class Stage { kIdle, kBegun, kComputing, kReduced, kUpdating, kCommitted, kRolledBack };
 
+  void enter(Stage stage);
   void refuse_inside_another_pass() const;
   void start_timing(Clock::time_point now);
   void begin_micro_batch();

@@ -11,64 +11,69 @@ namespace {
 // A cautious figure for shared storage.
 constexpr double kSaveBytesPerSecond = 50e6;
 constexpr Seconds kMinRescuePatience{30};
+constexpr const char* kRestoreTag = "the restoring of the checkpoint";
 
 }  // namespace
 
-Checkpointer::Checkpointer(ControlPlane& plane, const std::filesystem::path& directory,
-                           std::optional<Lease> lease, const Settings& settings, Logger log,
-                           JobRecord& record, StateRegistry& states, Telemetry& telemetry)
-    : plane_(plane),
-      settings_(settings.checkpoint),
-      save_timeout_(settings.timeout.save),
-      log_(std::move(log)),
-      record_(record),
+Checkpointer::Checkpointer(const JobContext& job, std::optional<Lease> lease, StateRegistry& states,
+                           Telemetry& telemetry)
+    : plane_(job.plane),
+      settings_(job.settings.checkpoint),
+      save_timeout_(job.settings.timeout.save),
+      log_(job.log),
+      record_(job.record),
       states_(states),
       telemetry_(telemetry),
       lease_(std::move(lease)) {
-  record_.seed = settings.seed;
-  if (!directory.empty()) {
-    directory_ = std::filesystem::absolute(directory);
-    const std::uint64_t generation = plane.roster().generation;
-    if (!lease_) lease_ = Lease::join(directory, generation);
-    store_.emplace(directory, StoreOptions{static_cast<int>(settings_.keep), generation}, log_);
-    restore();
-    if (plane.rank() == 0) start_saver();
-  }
+  if (job.directory.empty()) return;
+  directory_ = std::filesystem::absolute(job.directory);
+  const std::uint64_t generation = plane_.roster().generation;
+  if (!lease_) lease_ = Lease::join(job.directory, generation);
+  store_.emplace(job.directory, StoreOptions{static_cast<int>(settings_.keep), generation}, log_);
+}
+
+// Rank 0 reads for everyone, so that all ranks agree whatever their file systems have cached.
+std::optional<Snapshot> Checkpointer::load_newest() {
+  std::optional<Snapshot> snapshot;
+  if (!store_) return snapshot;
+  on_rank_0(plane_, kRestoreTag, [&] {
+    store_->check_writable();
+    snapshot = store_->load_newest();
+    return std::string();
+  });
+  return snapshot;
+}
+
+bool Checkpointer::restore(std::optional<Snapshot> snapshot) {
+  const std::string count =
+      plane_.broadcast(kRestoreTag, snapshot ? std::to_string(snapshot->states.size()) : "");
+  resumed_ = !count.empty();
+  if (resumed_) receive(snapshot ? std::move(snapshot->states) : StateBytes(), std::stoul(count));
+  if (store_ && plane_.rank() == 0) start_saver();
   ++record_.launches;
   if (resumed_) {
     durable_record_ = encode_job_record(record_);
     last_saved_step_ = record_.step;
   }
   last_saved_at_ = Clock::now();
+  return resumed_;
 }
 
-// Rank 0 reads for everyone, so that all ranks agree whatever their file systems have cached.
-void Checkpointer::restore() {
-  const std::string tag = "the restoring of the checkpoint";
-  StateBytes saved;
-  const std::string count = on_rank_0(plane_, tag, [&] {
-    store_->check_writable();
-    std::optional<Snapshot> snapshot = store_->load_newest();
-    if (!snapshot) return std::string();
-    saved = std::move(snapshot->states);
-    return std::to_string(saved.size());
-  });
-  if (count.empty()) return;
-
+void Checkpointer::receive(StateBytes saved, std::size_t count) {
   StateBytes received;
-  for (std::size_t left = std::stoul(count); left > 0; --left) {
+  for (std::size_t left = count; left > 0; --left) {
     auto entry = saved.empty() ? StateBytes::node_type() : saved.extract(saved.begin());
-    const std::string name = plane_.broadcast(tag, entry ? entry.key() : "");
-    received[name] = plane_.broadcast(tag, entry ? std::move(entry.mapped()) : "");
+    const std::string name = plane_.broadcast(kRestoreTag, entry ? entry.key() : "");
+    received[name] = plane_.broadcast(kRestoreTag, entry ? std::move(entry.mapped()) : "");
   }
   const auto record = received.extract(std::string(kJobRecordState));
   if (!record) throw Error(fmt::format("the checkpoint has no state \"{}\"", kJobRecordState));
   record_ = decode_job_record(record.mapped());
   states_.resume_from(std::move(received));
-  resumed_ = true;
 }
 
-// After restore(), because the saver's copy of the store must know which checkpoints are damaged.
+// After load_newest(), because the saver's copy of the store must know which checkpoints are
+// damaged.
 void Checkpointer::start_saver() {
   saver_.emplace(*store_, save_timeout_, log_);
 }

@@ -3,12 +3,10 @@
 #include <optional>
 #include <string>
 
+#include "common/job_context.hpp"
 #include "limber/checkpoint/internal/background_saver.hpp"
 #include "limber/checkpoint/internal/lease.hpp"
 #include "limber/checkpoint/internal/store.hpp"
-#include "limber/collective/internal/control_plane.hpp"
-#include "limber/runtime/internal/job_record.hpp"
-#include "limber/runtime/settings.hpp"
 #include "state/state_registry.hpp"
 #include "telemetry/telemetry.hpp"
 
@@ -19,14 +17,17 @@ namespace limber {
 /// job directory, nothing is saved.
 class Checkpointer {
  public:
-  /// Collective. Fills `record` and `states` from the newest good checkpoint, if there is one.
   /// Rank 0 brings the directory's lease.
-  Checkpointer(ControlPlane& plane, const std::filesystem::path& directory,
-               std::optional<Lease> lease, const Settings& settings, Logger log, JobRecord& record,
-               StateRegistry& states, Telemetry& telemetry);
+  Checkpointer(const JobContext& job, std::optional<Lease> lease, StateRegistry& states,
+               Telemetry& telemetry);
+
+  /// Collective. Gives rank 0 the newest good checkpoint, if there is one.
+  std::optional<Snapshot> load_newest();
+  /// Collective, and once, before any save. Fills the record and the states of all ranks from rank
+  /// 0's snapshot, and returns whether it had one.
+  bool restore(std::optional<Snapshot> snapshot);
 
   [[nodiscard]] bool enabled() const { return store_.has_value(); }
-  [[nodiscard]] bool resumed() const { return resumed_; }
 
   /// Takes a state's bytes as the buffer for its first save, which then meets no page faults.
   void reserve(const std::string& name, std::string bytes);
@@ -55,7 +56,7 @@ class Checkpointer {
   [[nodiscard]] std::size_t state_bytes() const { return state_bytes_; }
 
  private:
-  void restore();
+  void receive(StateBytes saved, std::size_t count);
   Snapshot take_snapshot();
   void start_saver();
   void note_save();

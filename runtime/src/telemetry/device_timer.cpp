@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "engine/job_core.hpp"
-
 namespace limber {
 namespace {
 
@@ -13,22 +11,22 @@ constexpr std::size_t slot(StepPoint point) {
 
 }  // namespace
 
-DeviceTimer::DeviceTimer(JobCore& core)
-    : core_(core), profiler_(core.record.profile, core.plane.num_nodes(), core.plane.size()) {}
+DeviceTimer::DeviceTimer(const JobContext& job, Gpu& gpu, StreamFinder find_stream)
+    : gpu_(gpu),
+      find_stream_(std::move(find_stream)),
+      profiler_(job.record.profile, job.plane.num_nodes(), job.plane.size()) {}
 
 void DeviceTimer::mark(StepPoint point) {
   if (point == StepPoint::kStart) current_.placed.reset();
-  // A stream is only known to exist while its Gradients do.
-  for (const auto& handle : core_.gradients) {
-    const auto gradients = handle.lock();
-    if (!gradients || gradients->options.device != Device::kCuda) continue;
-    std::unique_ptr<StreamMark>& mark = current_.marks[slot(point)];
-    if (!mark) mark = core_.gpu->make_mark();
-    mark->place(gradients->options.stream);
-    current_.placed.set(slot(point));
+  const std::optional<void*> stream = find_stream_();
+  if (!stream) {
+    latest_.reset();
     return;
   }
-  latest_.reset();
+  std::unique_ptr<StreamMark>& mark = current_.marks[slot(point)];
+  if (!mark) mark = gpu_.make_mark();
+  mark->place(*stream);
+  current_.placed.set(slot(point));
 }
 
 bool DeviceTimer::commit(StepKind kind, std::int64_t local_bsz) {
@@ -72,15 +70,6 @@ void DeviceTimer::read_passed() {
     profiler_.commit(timing.kind, start + std::chrono::round<Clock::duration>(whole));
     spare_.push_back(std::move(timing));
   }
-}
-
-void mark_on_device(JobCore& core, StepPoint point) {
-  if (core.device_timer) core.device_timer->mark(point);
-}
-
-void commit_step_time(JobCore& core, StepKind kind, std::int64_t local_bsz, Clock::time_point now) {
-  if (core.device_timer && core.device_timer->commit(kind, local_bsz)) return;
-  core.profiler.commit(kind, now);
 }
 
 }  // namespace limber

@@ -3,17 +3,17 @@
 #include <array>
 #include <bitset>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
 
+#include "common/job_context.hpp"
 #include "limber/base/internal/time.hpp"
 #include "limber/collective/internal/gpu.hpp"
 #include "limber/metrics/step_profiler.hpp"
 
 namespace limber {
-
-struct JobCore;
 
 enum class StepPoint : std::uint8_t { kStart, kDataReady, kSyncBegan, kSyncEnded, kEnd };
 
@@ -26,7 +26,11 @@ class DeviceTimer {
     Seconds update;
   };
 
-  explicit DeviceTimer(JobCore& core);
+  /// Gives the trainer's stream, or nothing while no Gradients are on the GPU: only while they are
+  /// is it known to exist.
+  using StreamFinder = std::function<std::optional<void*>()>;
+
+  DeviceTimer(const JobContext& job, Gpu& gpu, StreamFinder find_stream);
 
   /// Does nothing while no Gradients are on the GPU. kStart forgets the earlier points.
   void mark(StepPoint point);
@@ -47,17 +51,13 @@ class DeviceTimer {
 
   void read_passed();
 
-  JobCore& core_;
+  Gpu& gpu_;
+  StreamFinder find_stream_;
   StepProfiler profiler_;
   std::optional<Parts> latest_;
   Timing current_;
   std::deque<Timing> unread_;
   std::vector<Timing> spare_;
 };
-
-/// Both are for any job: without a GPU the first does nothing, and the second uses the host's
-/// clock.
-void mark_on_device(JobCore& core, StepPoint point);
-void commit_step_time(JobCore& core, StepKind kind, std::int64_t local_bsz, Clock::time_point now);
 
 }  // namespace limber

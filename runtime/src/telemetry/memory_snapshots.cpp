@@ -1,15 +1,14 @@
 #include "telemetry/memory_snapshots.hpp"
 
-#include "engine/job_core.hpp"
-
 namespace limber {
 
-MemorySnapshots::MemorySnapshots(const JobCore& core)
-    : core_(core),
-      chosen_(core.plane.rank() == 0 || core.settings.memory.all_ranks),
-      output_(core, {"memory", "memory snapshot", ".json"},
-              ScheduledOutput::schedule_in(core.settings.memory), core.settings.memory.dir,
-              chosen_) {}
+MemorySnapshots::MemorySnapshots(const JobContext& job, OwnBuffers buffers)
+    : job_(job),
+      buffers_(std::move(buffers)),
+      chosen_(job.plane.rank() == 0 || job.settings.memory.all_ranks),
+      output_(job, {"memory", "memory snapshot", ".json"},
+              ScheduledOutput::schedule_in(job.settings.memory), job.settings.memory.dir, chosen_) {
+}
 
 std::shared_ptr<void> MemorySnapshots::watch(const std::string& name,
                                              std::function<std::uint64_t()> bytes) {
@@ -26,14 +25,9 @@ std::shared_ptr<void> MemorySnapshots::watch(const std::string& name,
 
 MemorySnapshot MemorySnapshots::measure(std::int64_t step) const {
   MemorySnapshot snapshot = measure_memory();
-  snapshot.rank = core_.plane.rank();
+  snapshot.rank = job_.plane.rank();
   snapshot.step = step;
-  std::uint64_t& gradient_bytes = snapshot.buffers["gradients"];
-  for (const auto& handle : core_.gradients) {
-    if (const auto gradients = handle.lock()) gradient_bytes += gradients->buffer->bytes();
-  }
-  const bool saves = snapshot.rank == 0 && core_.checkpointer.enabled();
-  snapshot.buffers["checkpoint_copy"] = saves ? core_.checkpointer.state_bytes() : 0;
+  for (const auto& [name, bytes] : buffers_) snapshot.buffers[name] = bytes();
   for (const auto& handle : sources_) {
     const auto source = handle.lock();
     if (!source) continue;
@@ -41,7 +35,7 @@ MemorySnapshot MemorySnapshots::measure(std::int64_t step) const {
     try {
       bytes = source->bytes();
     } catch (const std::exception& error) {
-      core_.log.warn("cannot measure memory \"{}\": {}", source->name, error.what());
+      job_.log.warn("cannot measure memory \"{}\": {}", source->name, error.what());
     }
   }
   return snapshot;
@@ -55,9 +49,9 @@ void MemorySnapshots::write(MemorySnapshot snapshot) {
 }
 
 void MemorySnapshots::note_unwinding() noexcept {
-  if (!chosen_ || core_.interrupted_with) return;
+  if (!chosen_) return;
   try {
-    while_unwinding_ = measure(core_.record.step + 1);
+    while_unwinding_ = measure(job_.record.step + 1);
   } catch (...) {
     while_unwinding_.reset();  // note_failure measures again, with memory to spare
   }
@@ -66,8 +60,8 @@ void MemorySnapshots::note_unwinding() noexcept {
 void MemorySnapshots::note_failure(const std::exception& error) {
   if (!chosen_ || !reports_out_of_memory(error)) return;
   // A job without a directory writes files only where it was told to.
-  if (core_.directory.empty() && !output_.schedule().any()) return;
-  const std::int64_t step = core_.record.step + 1;
+  if (job_.directory.empty() && !output_.schedule().any()) return;
+  const std::int64_t step = job_.record.step + 1;
   MemorySnapshot snapshot =
       while_unwinding_ && while_unwinding_->step == step ? *while_unwinding_ : measure(step);
   snapshot.out_of_memory = true;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -9,11 +10,14 @@
 
 namespace limber {
 
+/// How to measure Limber's own large buffers, by their names in a snapshot.
+using OwnBuffers = std::map<std::string, std::function<std::uint64_t()>>;
+
 /// Takes memory snapshots on schedule, and when memory runs out. A rank that is not chosen does
 /// nothing.
 class MemorySnapshots {
  public:
-  explicit MemorySnapshots(const JobCore& core);
+  MemorySnapshots(const JobContext& job, OwnBuffers buffers);
 
   std::shared_ptr<void> watch(const std::string& name, std::function<std::uint64_t()> bytes);
 
@@ -35,7 +39,8 @@ class MemorySnapshots {
   [[nodiscard]] MemorySnapshot measure(std::int64_t step) const;
   void write(MemorySnapshot snapshot);
 
-  const JobCore& core_;
+  const JobContext& job_;
+  OwnBuffers buffers_;
   bool chosen_;
   ScheduledOutput output_;
   std::vector<std::weak_ptr<Source>> sources_;

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "common/names.hpp"
-#include "engine/job_core.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/base/internal/files.hpp"
 #include "limber/metrics/internal/tensorboard.hpp"
@@ -33,27 +32,27 @@ struct MetricsFeed::Files {
   std::optional<EventFile> events;
 };
 
-MetricsFeed::MetricsFeed(const JobCore& core, const TimeSpent& spent, Clock::time_point launched)
-    : core_(core),
+MetricsFeed::MetricsFeed(const JobContext& job, const TimeSpent& spent, Clock::time_point launched)
+    : job_(job),
       spent_(spent),
       launched_(launched),
       launch_time_(seconds_since_1970(launched)),
-      queue_(core.log),
+      queue_(job.log),
       last_point_(mark()),
       record_due_(after(launched, kMinRecordSpacingSeconds)),
-      progress_(core.record.progress) {
-  if (core.directory.empty()) return;
-  const std::int64_t step = core.record.step;
+      progress_(job.record.progress) {
+  if (job.directory.empty()) return;
+  const std::int64_t step = job.record.step;
   files_ = std::make_shared<Files>(
-      Files{{history_file(core.directory, core.plane.roster().generation),
-             encode_launch_line({launch_time_, step, core.plane.size(), core.plane.num_nodes()})}});
-  if (core.settings.metrics.tensorboard) {
-    files_->events.emplace(core.directory / "tensorboard", launch_time_, step);
+      Files{{history_file(job.directory, job.plane.roster().generation),
+             encode_launch_line({launch_time_, step, job.plane.size(), job.plane.num_nodes()})}});
+  if (job.settings.metrics.tensorboard) {
+    files_->events.emplace(job.directory / "tensorboard", launch_time_, step);
   }
   write(take_point(Clock::now()));  // so that a launch which dies young is known
 }
 
-void MetricsFeed::add_scalar(std::string_view name, double value) {
+void MetricsFeed::add_scalar(std::string_view name, double value, std::int64_t step) {
   auto entry = scalars_.find(name);
   if (entry == scalars_.end()) {
     constexpr std::string_view kField = "the name given to job.scalar";
@@ -66,15 +65,15 @@ void MetricsFeed::add_scalar(std::string_view name, double value) {
   Mean& mean = entry->second;
   mean.sum += value;
   ++mean.count;
-  mean.step = core_.record.step + (core_.phase == Phase::kBetweenSteps ? 0 : 1);
+  mean.step = step;
 }
 
 void MetricsFeed::end_step(const LoaderRecord& loader, Clock::time_point now) {
-  const JobRecord& record = core_.record;
+  const JobRecord& record = job_.record;
   loader_ = &loader;
   useful_samples_ += (record.progress - std::exchange(progress_, record.progress)) *
                      static_cast<double>(loader.reference_batch_size);
-  const Settings::Metrics& settings = core_.settings.metrics;
+  const Settings::Metrics& settings = job_.settings.metrics;
   if (!files_) return;
   if (settings.every_steps > 0 ? record.step % settings.every_steps != 0 : now < point_due_) return;
 
@@ -95,11 +94,11 @@ void MetricsFeed::finish(int exit_code, Clock::time_point now) {
 }
 
 MetricsFeed::Mark MetricsFeed::mark() const {
-  return {core_.record.step, core_.record.samples, core_.record.progress, spent_};
+  return {job_.record.step, job_.record.samples, job_.record.progress, spent_};
 }
 
 std::map<std::string, double> MetricsFeed::values_since(const Mark& before) const {
-  const JobRecord& record = core_.record;
+  const JobRecord& record = job_.record;
   const auto steps = static_cast<double>(record.step - before.step);
   const double seconds = Seconds(spent_.in_steps() - before.spent.in_steps()).count();
   if (loader_ == nullptr || steps <= 0 || seconds <= 0) return {};
@@ -114,7 +113,7 @@ std::map<std::string, double> MetricsFeed::values_since(const Mark& before) cons
       {"data_time", per_step(Activity::kData)},
       {"batch_size", static_cast<double>(loader_->batch_size)},
       {"gain", (record.progress - before.progress) / steps},
-      {"replicas", core_.plane.size()}};
+      {"replicas", job_.plane.size()}};
   if (loader_->grad_sqr() > 0) {
     values["noise_scale"] = loader_->noise.grad_var(1) / loader_->grad_sqr();
   }
@@ -123,7 +122,7 @@ std::map<std::string, double> MetricsFeed::values_since(const Mark& before) cons
 
 Point MetricsFeed::take_point(Clock::time_point now) {
   Point point{.time = launch_time_ + seconds_between(launched_, now),
-              .step = core_.record.step,
+              .step = job_.record.step,
               .values = values_since(last_point_),
               .straggler = std::exchange(straggler_, std::nullopt)};
   std::ranges::transform(spent_, point.seconds.begin(),
@@ -150,9 +149,9 @@ void MetricsFeed::write(Point point) {
 }
 
 void MetricsFeed::publish_record() {
-  const std::filesystem::path path = core_.directory / kHistoryFolder / kRecentRecordFile;
-  queue_.submit(path.string(), core_.record.profile.size() * sizeof(ProfileTable::value_type),
-                [path, record = core_.record] {
+  const std::filesystem::path path = job_.directory / kHistoryFolder / kRecentRecordFile;
+  queue_.submit(path.string(), job_.record.profile.size() * sizeof(ProfileTable::value_type),
+                [path, record = job_.record] {
                   replace_file(path, encode_job_record(record), {.durable = false});
                   return std::string();
                 });

@@ -4,14 +4,13 @@
 #include <memory>
 #include <string>
 
+#include "common/job_context.hpp"
 #include "limber/base/internal/time.hpp"
 #include "limber/metrics/internal/history.hpp"
 #include "limber/metrics/internal/output_queue.hpp"
 #include "limber/runtime/internal/job_record.hpp"
 
 namespace limber {
-
-struct JobCore;
 
 /// The training thread's time since the launch.
 using TimeSpent = PerActivity<Clock::duration>;
@@ -20,9 +19,9 @@ using TimeSpent = PerActivity<Clock::duration>;
 /// the output does not grow with the speed of the loop.
 class MetricsFeed {
  public:
-  MetricsFeed(const JobCore& core, const TimeSpent& spent, Clock::time_point launched);
+  MetricsFeed(const JobContext& job, const TimeSpent& spent, Clock::time_point launched);
 
-  void add_scalar(std::string_view name, double value);
+  void add_scalar(std::string_view name, double value, std::int64_t step);
   void note_straggler(int rank) { straggler_ = rank; }
   void end_step(const LoaderRecord& loader, Clock::time_point now);
   void finish(int exit_code, Clock::time_point now);
@@ -47,7 +46,7 @@ class MetricsFeed {
   void write(Point point);
   void publish_record();
 
-  const JobCore& core_;
+  const JobContext& job_;
   const TimeSpent& spent_;
   Clock::time_point launched_;
   double launch_time_;  // since 1970

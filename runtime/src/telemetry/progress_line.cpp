@@ -7,7 +7,6 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "engine/job_core.hpp"
 #include "launch/settings_reader.hpp"
 #include "limber/metrics/internal/wording.hpp"
 
@@ -38,9 +37,9 @@ void draw(std::string_view text) {
 
 }  // namespace
 
-ProgressLine::ProgressLine(const JobCore& core) : core_(core), on_terminal_(writes_to_terminal()) {
-  const bool wanted = core.plane.rank() == 0 && core.settings.log.progress_seconds > 0 &&
-                      log_level(core.settings) <= LogLevel::kInfo;
+ProgressLine::ProgressLine(const JobContext& job) : job_(job), on_terminal_(writes_to_terminal()) {
+  const bool wanted = job.plane.rank() == 0 && job.settings.log.progress_seconds > 0 &&
+                      log_level(job.settings) <= LogLevel::kInfo;
   due_ = wanted ? Clock::time_point::min() : Clock::time_point::max();
 }
 
@@ -48,18 +47,17 @@ void ProgressLine::clear() {
   if (std::exchange(drawn_, false)) draw("");
 }
 
-void ProgressLine::show(const LoaderRecord& loader, Clock::time_point now) {
-  const Mark mark{now, core_.record.step, core_.record.samples,
-                  core_.position.in_loop() ? core_.position.fraction_done() : 0};
+void ProgressLine::show(const LoaderRecord& loader, double fraction_done, Clock::time_point now) {
+  const Mark mark{now, job_.record.step, job_.record.samples, fraction_done};
   if (first_ && on_terminal_) {
     draw(describe(loader, mark));
     drawn_ = true;
   } else if (first_) {
-    core_.log.info("{}", describe(loader, mark));
+    job_.log.info("{}", describe(loader, mark));
   }
   if (!first_ || mark.fraction < previous_.fraction) first_ = mark;  // a new loop over epochs
   previous_ = mark;
-  const Seconds interval(on_terminal_ ? kRedrawSeconds : core_.settings.log.progress_seconds);
+  const Seconds interval(on_terminal_ ? kRedrawSeconds : job_.settings.log.progress_seconds);
   due_ = now + std::chrono::duration_cast<Clock::duration>(interval);
 }
 
@@ -67,13 +65,13 @@ std::string ProgressLine::describe(const LoaderRecord& loader, const Mark& now) 
   const double rate = static_cast<double>(now.samples - previous_.samples) /
                       seconds_between(previous_.time, now.time);
   std::string text = fmt::format("step {}, epoch {}, batch {}, {} samples/s", now.step,
-                                 core_.record.epoch, loader.batch_size, quantity_text(rate));
+                                 job_.record.epoch, loader.batch_size, quantity_text(rate));
 
   // Whichever ends the job first, the epochs or the step limit.
   double done = now.fraction;
   double times_elapsed = HUGE_VAL;
   if (done > first_->fraction) times_elapsed = (1 - done) / (done - first_->fraction);
-  if (const auto limit = core_.settings.limit.steps) {
+  if (const auto limit = job_.settings.limit.steps) {
     const double by_steps =
         static_cast<double>(*limit - now.step) / static_cast<double>(now.step - first_->step);
     if (by_steps < times_elapsed) {

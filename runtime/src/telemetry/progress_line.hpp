@@ -4,21 +4,19 @@
 #include <optional>
 #include <string>
 
+#include "common/job_context.hpp"
 #include "limber/base/internal/logger.hpp"
 #include "limber/base/internal/time.hpp"
 
 namespace limber {
 
-struct JobCore;
-struct LoaderRecord;
-
 /// Rank 0's rate and time left: one line that is redrawn on a terminal, or periodic log lines.
 class ProgressLine {
  public:
-  explicit ProgressLine(const JobCore& core);
+  explicit ProgressLine(const JobContext& job);
 
-  void end_step(const LoaderRecord& loader, Clock::time_point now) {
-    if (now >= due_) show(loader, now);
+  void end_step(const LoaderRecord& loader, double fraction_done, Clock::time_point now) {
+    if (now >= due_) show(loader, fraction_done, now);
   }
   void clear();
 
@@ -30,10 +28,10 @@ class ProgressLine {
     double fraction = 0;
   };
 
-  void show(const LoaderRecord& loader, Clock::time_point now);
+  void show(const LoaderRecord& loader, double fraction_done, Clock::time_point now);
   [[nodiscard]] std::string describe(const LoaderRecord& loader, const Mark& now) const;
 
-  const JobCore& core_;
+  const JobContext& job_;
   bool on_terminal_;
   bool drawn_ = false;
   Clock::time_point due_;

@@ -1,6 +1,5 @@
 #include "telemetry/scheduled_output.hpp"
 
-#include "engine/job_core.hpp"
 #include "limber/base/internal/files.hpp"
 #include "limber/metrics/internal/history.hpp"
 #include "limber/metrics/internal/output_files.hpp"
@@ -21,27 +20,27 @@ std::string schedule_text(const StepSchedule& schedule) {
 
 }  // namespace
 
-ScheduledOutput::ScheduledOutput(const JobCore& core, Kind kind, StepSchedule schedule,
+ScheduledOutput::ScheduledOutput(const JobContext& job, Kind kind, StepSchedule schedule,
                                  const std::string& folder, bool chosen)
-    : core_(core),
+    : job_(job),
       kind_(std::move(kind)),
       schedule_(schedule),
-      folder_(core.directory / folder),
-      queue_(core.log) {
+      folder_(job.directory / folder),
+      queue_(job.log) {
   // A file, not the checkpoint, remembers the window: a crash may take the job back before it.
-  if (schedule.last > 0 && !core.directory.empty()) {
-    done_marker_ = core.directory / kHistoryFolder /
+  if (schedule.last > 0 && !job.directory.empty()) {
+    done_marker_ = job.directory / kHistoryFolder /
                    fmt::format("{}-{}-{}.done", kind_.section, schedule.first, schedule.last);
     std::error_code unreadable;
     const bool done = std::filesystem::exists(done_marker_, unreadable);
-    if (!done && core.record.step >= schedule.last) {
-      core.job_log.warn("{}.end_step is {}, but the job is past it, after step {}", kind_.section,
-                        schedule.last, core.record.step);
+    if (!done && job.record.step >= schedule.last) {
+      job.job_log.warn("{}.end_step is {}, but the job is past it, after step {}", kind_.section,
+                       schedule.last, job.record.step);
     }
-    if (done || core.record.step >= schedule.last) schedule_.first = schedule_.last = 0;
+    if (done || job.record.step >= schedule.last) schedule_.first = schedule_.last = 0;
   }
   if (schedule_.any()) {
-    core.job_log.info("{}s of {} go to {}", kind_.noun, schedule_text(schedule_), folder_.string());
+    job.job_log.info("{}s of {} go to {}", kind_.noun, schedule_text(schedule_), folder_.string());
   }
   if (!chosen) schedule_ = {};
 }
@@ -52,7 +51,7 @@ void ScheduledOutput::write(File file) {
   const bool ends_window = file.last_step == schedule_.last && file.folder_suffix.empty();
   auto task = [what, encode = std::move(file.encode), extension = kind_.extension,
                folder = folder_ / fmt::format("step_{}{}", file.last_step, file.folder_suffix),
-               stem = fmt::format("rank{}", core_.plane.rank()),
+               stem = fmt::format("rank{}", job_.plane.rank()),
                marker = ends_window ? done_marker_ : std::filesystem::path()] {
     const std::filesystem::path path = write_unused_name(folder, stem, extension, encode());
     if (!marker.empty()) {
@@ -65,14 +64,14 @@ void ScheduledOutput::write(File file) {
 }
 
 void ScheduledOutput::warn_if_never_reached() const {
-  const std::int64_t step = core_.record.step;
+  const std::int64_t step = job_.record.step;
   if (schedule_.first > step) {
-    core_.log.warn("the job finished at step {}, before {}.start_step, {}: no {} was taken there",
-                   step, kind_.section, schedule_.first, kind_.noun);
+    job_.log.warn("the job finished at step {}, before {}.start_step, {}: no {} was taken there",
+                  step, kind_.section, schedule_.first, kind_.noun);
   }
   if (schedule_.every > 0 && schedule_.every - schedule_.active >= step) {
-    core_.log.warn("the job finished at step {}, and {}.every is {}: no {} was taken for it", step,
-                   kind_.section, schedule_.every, kind_.noun);
+    job_.log.warn("the job finished at step {}, and {}.every is {}: no {} was taken for it", step,
+                  kind_.section, schedule_.every, kind_.noun);
   }
 }
 

@@ -4,12 +4,11 @@
 #include <functional>
 #include <string>
 
+#include "common/job_context.hpp"
 #include "limber/metrics/internal/output_queue.hpp"
 #include "limber/metrics/internal/step_schedule.hpp"
 
 namespace limber {
-
-struct JobCore;
 
 /// What traces and memory snapshots share: a schedule whose single window runs once in the job's
 /// life, and a folder with a subfolder per step and a file per rank.
@@ -35,8 +34,8 @@ class ScheduledOutput {
   }
 
   /// Logs what will be written where. Unless this rank is `chosen`, its schedule is empty.
-  ScheduledOutput(const JobCore& core, Kind kind, StepSchedule schedule, const std::string& folder,
-                  bool chosen);
+  ScheduledOutput(const JobContext& job, Kind kind, StepSchedule schedule,
+                  const std::string& folder, bool chosen);
 
   [[nodiscard]] const StepSchedule& schedule() const { return schedule_; }
   void write(File file);
@@ -44,7 +43,7 @@ class ScheduledOutput {
   void warn_if_never_reached() const;
 
  private:
-  const JobCore& core_;
+  const JobContext& job_;
   Kind kind_;
   StepSchedule schedule_;
   std::filesystem::path folder_;

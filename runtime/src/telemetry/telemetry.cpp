@@ -2,10 +2,7 @@
 
 #include <algorithm>
 
-#include "engine/job_core.hpp"
 #include "limber/metrics/internal/wording.hpp"
-#include "telemetry/device_timer.hpp"
-#include "telemetry/memory_snapshots.hpp"
 #include "telemetry/metrics_feed.hpp"
 #include "telemetry/progress_line.hpp"
 #include "telemetry/straggler_watch.hpp"
@@ -14,13 +11,17 @@
 namespace limber {
 
 struct Telemetry::Impl {
-  Impl(JobCore& job, Clock::time_point launch_time)
-      : core(job), launched(launch_time), since(launch_time), stragglers(job.plane) {}
+  Impl(const JobContext& context, const StepTimer& step_timer, Clock::time_point launch_time)
+      : job(context),
+        timer(step_timer),
+        launched(launch_time),
+        since(launch_time),
+        stragglers(job.plane) {}
 
   // Returns what the thread was doing until now.
   Activity switch_to(Activity next, Clock::time_point now) {
     Clock::duration elapsed = now - std::exchange(since, now);
-    if (activity == Activity::kSync && core.device_timer) elapsed -= credit_device_work(elapsed);
+    if (activity == Activity::kSync) elapsed -= credit_device_work(elapsed);
     spent.of(activity) += elapsed;
     return std::exchange(activity, next);
   }
@@ -28,7 +29,7 @@ struct Telemetry::Impl {
   // In a reduction the host also waits for all that it has queued on a GPU since the last one.
   // Counts that part of `waited` as what it is, going by a recent step, and returns it.
   Clock::duration credit_device_work(Clock::duration waited) {
-    const auto& device = core.device_timer->latest();
+    const auto device = timer.latest_on_device();
     if (!device || waited <= device->sync) return {};
     const auto work = waited - std::chrono::duration_cast<Clock::duration>(device->sync);
     const auto update = std::min(work, std::chrono::duration_cast<Clock::duration>(device->update));
@@ -39,15 +40,16 @@ struct Telemetry::Impl {
 
   void compare_ranks(Clock::time_point now) {
     const Clock::duration working = spent.in_steps() - spent.of(Activity::kSync);
-    for (const Straggler& slow : stragglers.end_round(core.record.step, working, now)) {
-      core.log.warn(
+    for (const Straggler& slow : stragglers.end_round(job.record.step, working, now)) {
+      job.log.warn(
           "rank {} is a straggler, slower than its peers: its own work takes {} a step, against {}",
           slow.rank, duration_text(slow.seconds), duration_text(slow.peers_seconds));
       feed->note_straggler(slow.rank);
     }
   }
 
-  JobCore& core;
+  const JobContext& job;
+  const StepTimer& timer;
   Clock::time_point launched;
   Activity activity = Activity::kStartUp;
   Clock::time_point since;
@@ -73,18 +75,18 @@ Telemetry::Interlude::~Interlude() {
   if (self.activity == activity_) self.switch_to(interrupted_, Clock::now());
 }
 
-Telemetry::Telemetry(JobCore& core, Clock::time_point launched)
-    : impl_(std::make_unique<Impl>(core, launched)) {}
+Telemetry::Telemetry(const JobContext& job, const StepTimer& timer, Clock::time_point launched)
+    : impl_(std::make_unique<Impl>(job, timer, launched)) {}
 
 Telemetry::~Telemetry() = default;
 
-void Telemetry::start() {
+void Telemetry::start(OwnBuffers buffers) {
   Impl& self = *impl_;
-  self.windows.emplace(self.core, self.tracer);
-  self.memory.emplace(self.core);
-  self.progress.emplace(self.core);
+  self.windows.emplace(self.job, self.tracer);
+  self.memory.emplace(self.job, std::move(buffers));
+  self.progress.emplace(self.job);
   self.switch_to(Activity::kStartUp, Clock::now());
-  if (self.core.plane.rank() == 0) self.feed.emplace(self.core, self.spent, self.launched);
+  if (self.job.plane.rank() == 0) self.feed.emplace(self.job, self.spent, self.launched);
 }
 
 void Telemetry::finish(int exit_code) {
@@ -102,7 +104,7 @@ void Telemetry::note_failure(const std::exception& error) {
 
 void Telemetry::begin_step(Clock::time_point now) {
   Impl& self = *impl_;
-  const std::int64_t steps_done = self.core.record.step;
+  const std::int64_t steps_done = self.job.record.step;
   self.switch_to(Activity::kData, now);
   if (self.stragglers.due(steps_done)) self.compare_ranks(now);
   if (self.windows->enabled()) self.windows->begin_step(steps_done + 1, now);
@@ -114,28 +116,28 @@ void Telemetry::enter(Activity part, Clock::time_point now) {
   if (self.windows->enabled()) self.windows->enter(part, now);
 }
 
-void Telemetry::end_step(const LoaderRecord& loader, Clock::time_point now) {
+void Telemetry::end_step(const LoaderRecord& loader, double fraction_done, Clock::time_point now) {
   Impl& self = *impl_;
   self.switch_to(Activity::kOther, now);
   if (self.windows->enabled()) self.windows->end_step(now);
-  self.memory->end_step(self.core.record.step);
+  self.memory->end_step(self.job.record.step);
   if (self.feed) self.feed->end_step(loader, now);
-  self.progress->end_step(loader, now);
+  self.progress->end_step(loader, fraction_done, now);
 }
 
-void Telemetry::abandon_step(bool by_exception) {
+void Telemetry::abandon_step(bool by_failure) {
   Impl& self = *impl_;
   self.switch_to(Activity::kOther, Clock::now());
   self.windows->abandon_step();
-  if (by_exception) self.memory->note_unwinding();
+  if (by_failure) self.memory->note_unwinding();
 }
 
 detail::TraceSwitch& Telemetry::tracer() {
   return impl_->tracer;
 }
 
-void Telemetry::add_scalar(std::string_view name, double value) {
-  if (impl_->feed) impl_->feed->add_scalar(name, value);
+void Telemetry::add_scalar(std::string_view name, double value, std::int64_t step) {
+  if (impl_->feed) impl_->feed->add_scalar(name, value, step);
 }
 
 std::shared_ptr<void> Telemetry::watch_memory(const std::string& name,

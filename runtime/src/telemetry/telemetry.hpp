@@ -7,14 +7,14 @@
 #include <string>
 #include <string_view>
 
+#include "common/job_context.hpp"
 #include "limber/base/internal/time.hpp"
 #include "limber/metrics/internal/activity.hpp"
 #include "limber/metrics/trace_scope.hpp"
+#include "telemetry/memory_snapshots.hpp"
+#include "telemetry/step_timer.hpp"
 
 namespace limber {
-
-struct JobCore;
-struct LoaderRecord;
 
 /// All that a rank shows of its work: traces, memory snapshots, metrics, progress and stragglers.
 /// The calls made in every step reuse the caller's timestamps, and allocate only while tracing or
@@ -36,13 +36,12 @@ class Telemetry {
     TraceScope scope_;
   };
 
-  /// Uses only the core's settings, directory, loggers and control plane.
-  Telemetry(JobCore& core, Clock::time_point launched);
+  Telemetry(const JobContext& job, const StepTimer& timer, Clock::time_point launched);
   /// Gives pending output a few seconds to reach the disk.
   ~Telemetry();
 
   /// Once the checkpoint has been read.
-  void start();
+  void start(OwnBuffers buffers);
   void finish(int exit_code);
   /// The trainer has thrown `error`.
   void note_failure(const std::exception& error);
@@ -51,11 +50,12 @@ class Telemetry {
   void begin_step(Clock::time_point now);
   void enter(Activity part, Clock::time_point now);
   /// Once the step is in the job's record.
-  void end_step(const LoaderRecord& loader, Clock::time_point now);
-  void abandon_step(bool by_exception);
+  void end_step(const LoaderRecord& loader, double fraction_done, Clock::time_point now);
+  /// `by_failure` if the trainer has thrown, rather than Limber to interrupt it.
+  void abandon_step(bool by_failure);
 
   [[nodiscard]] detail::TraceSwitch& tracer();
-  void add_scalar(std::string_view name, double value);
+  void add_scalar(std::string_view name, double value, std::int64_t step);
   /// Snapshots ask `bytes` for as long as the result lives.
   std::shared_ptr<void> watch_memory(const std::string& name, std::function<std::uint64_t()> bytes);
   /// Before printing to the terminal.

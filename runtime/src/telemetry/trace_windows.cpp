@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "engine/job_core.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/metrics/internal/cuda_driver.hpp"
 
@@ -26,34 +25,34 @@ std::string step_name(std::int64_t step) {
   return fmt::format("{}{}", kStepSpanPrefix, step);
 }
 
-bool traces_this_rank(const JobCore& core) {
-  const std::vector<std::int64_t>& ranks = core.settings.trace.ranks;
-  return ranks.empty() || std::ranges::count(ranks, core.plane.rank()) > 0;
+bool traces_this_rank(const JobContext& job) {
+  const std::vector<std::int64_t>& ranks = job.settings.trace.ranks;
+  return ranks.empty() || std::ranges::count(ranks, job.plane.rank()) > 0;
 }
 
 }  // namespace
 
-TraceWindows::TraceWindows(const JobCore& core, Tracer& tracer)
-    : core_(core),
+TraceWindows::TraceWindows(const JobContext& job, Tracer& tracer)
+    : job_(job),
       tracer_(tracer),
-      output_(core, {"trace", "trace", std::string(kTraceExtension)},
-              ScheduledOutput::schedule_in(core.settings.trace), core.settings.trace.dir,
-              traces_this_rank(core)),
+      output_(job, {"trace", "trace", std::string(kTraceExtension)},
+              ScheduledOutput::schedule_in(job.settings.trace), job.settings.trace.dir,
+              traces_this_rank(job)),
       enabled_(output_.schedule().any() || tracer.nvtx().attached()) {
-  const Settings::Trace& settings = core.settings.trace;
+  const Settings::Trace& settings = job.settings.trace;
   require(!settings.nsight || Nvtx::built(), "trace.nsight", true,
           "be false, since Limber was built without the CUDA toolkit");
   if (settings.nsight && !tracer.nvtx().attached()) {
-    core.job_log.warn("trace.nsight is on, but no profiler that takes NVTX ranges is attached");
+    job.job_log.warn("trace.nsight is on, but no profiler that takes NVTX ranges is attached");
   }
   if (!ScheduledOutput::schedule_in(settings).any()) {
     if (settings.nsight || settings.active != 1 || !settings.ranks.empty()) {
-      core.job_log.warn("nothing is traced without trace.every or trace.start_step");
+      job.job_log.warn("nothing is traced without trace.every or trace.start_step");
     }
-  } else if (!settings.ranks.empty() && std::ranges::max(settings.ranks) >= core.plane.size()) {
+  } else if (!settings.ranks.empty() && std::ranges::max(settings.ranks) >= job.plane.size()) {
     // No error, since the job may grow.
-    core.job_log.warn("trace.ranks has rank {}, but the last rank of this launch is {}",
-                      std::ranges::max(settings.ranks), core.plane.size() - 1);
+    job.job_log.warn("trace.ranks has rank {}, but the last rank of this launch is {}",
+                     std::ranges::max(settings.ranks), job.plane.size() - 1);
   }
 }
 
@@ -121,10 +120,10 @@ void TraceWindows::write(Trace trace) {
   const std::int64_t last_step = std::exchange(last_step_, 0);
   if (last_step == 0) return;
   if (trace.dropped > 0) {
-    core_.log.warn("the trace up to step {} lacks {} spans that did not fit its buffer", last_step,
-                   trace.dropped);
+    job_.log.warn("the trace up to step {} lacks {} spans that did not fit its buffer", last_step,
+                  trace.dropped);
   }
-  const ControlPlane& plane = core_.plane;
+  const ControlPlane& plane = job_.plane;
   const TraceOrigin origin{plane.rank(), plane.size(), plane.neighbours().front(),
                            plane.roster().generation};
   const auto held = std::make_shared<const Trace>(std::move(trace));
@@ -135,7 +134,7 @@ void TraceWindows::write(Trace trace) {
 }
 
 void TraceWindows::gate_profiler(bool open) {
-  if (!core_.settings.trace.nsight) return;
+  if (!job_.settings.trace.nsight) return;
   if (open) {
     start_cuda_profiler();
     tracer_.nvtx().open_window();

@@ -12,7 +12,7 @@ namespace limber {
 /// that follows its last step. Each part is filed under its own last step.
 class TraceWindows {
  public:
-  TraceWindows(const JobCore& core, Tracer& tracer);
+  TraceWindows(const JobContext& job, Tracer& tracer);
 
   /// If not, the other calls may be left out.
   [[nodiscard]] bool enabled() const { return enabled_; }
@@ -27,7 +27,7 @@ class TraceWindows {
   void write(Trace trace);
   void gate_profiler(bool open);
 
-  const JobCore& core_;
+  const JobContext& job_;
   Tracer& tracer_;
   ScheduledOutput output_;
   bool enabled_;

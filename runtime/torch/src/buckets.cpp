@@ -1,5 +1,6 @@
 #include "buckets.hpp"
 
+#include <ATen/ceil_div.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <torch/csrc/autograd/function_hook.h>
@@ -7,9 +8,6 @@
 
 #include <algorithm>
 #include <ranges>
-
-#include "common/step_layout.hpp"
-#include "engine/job_core.hpp"
 
 namespace limber {
 namespace {
@@ -20,7 +18,7 @@ namespace autograd = torch::autograd;
 constexpr float kUsed = 0x1p-80F;
 
 std::int64_t aligned(std::int64_t size) {
-  return divide_up(size, Buckets::kAlignment) * Buckets::kAlignment;
+  return at::round_up(size, Buckets::kAlignment);
 }
 
 // Autograd calls a hook on the stream of the forward operation, but reductions follow the default
@@ -61,7 +59,7 @@ class Buckets::Hook final : public autograd::PostAccumulateGradHook {
 };
 
 Buckets::Buckets(Job& job, std::vector<at::Tensor> parameters, std::size_t bucket_bytes)
-    : core_(core_of(job)), parameters_(std::move(parameters)) {
+    : runtime_(job), parameters_(std::move(parameters)) {
   for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
     std::vector<Slot> slots;
     std::int64_t size = 0;
@@ -107,8 +105,8 @@ void Buckets::add_bucket(Job& job, std::vector<Slot> slots, std::int64_t size) {
                                                 .marks = flat.tensor.slice(0, size),
                                                 .offset = padded_size()});
   if (first.is_cuda()) return;
-  std::unique_ptr<GradientBuffer>& buffer = core_of(*flat.gradients).buffer;
-  auto early = std::make_unique<EarlyBuffer>(core_.plane, std::move(buffer));
+  std::unique_ptr<GradientBuffer>& buffer = buffer_of(*flat.gradients);
+  auto early = std::make_unique<EarlyBuffer>(runtime_.plane(), std::move(buffer));
   bucket.host_buffer = early.get();
   buffer = std::move(early);
 }
@@ -138,7 +136,7 @@ std::int64_t Buckets::padded_size() const {
 void Buckets::weigh_norms(std::span<const float> factors) {
   for (const Bucket& bucket : buckets_) {
     Gradients& gradients = *bucket.flat.gradients;
-    core_of(gradients).buffer->weigh_norms(
+    buffer_of(gradients)->weigh_norms(
         factors.empty() ? factors : factors.subspan(bucket.offset, gradients.size()));
   }
 }
@@ -188,11 +186,11 @@ void Buckets::start_complete_buckets() {
     const Bucket& bucket = buckets_[started_];
     if (bucket.arrivals < bucket.slots.size()) return;
     bucket.complete();
-    const bool flag = started_ == 0 && core_.has_urgent_vote();
+    const bool flag = started_ == 0 && runtime_.has_urgent_vote();
     if (bucket.host_buffer != nullptr) {
       bucket.host_buffer->start(thread_, *overlap_weight_, flag);
     } else {
-      core_of(*bucket.flat.gradients).buffer->queue_reduce(*overlap_weight_, flag);
+      buffer_of(*bucket.flat.gradients)->queue_reduce(*overlap_weight_, flag);
     }
   }
 }

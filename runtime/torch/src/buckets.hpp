@@ -5,11 +5,10 @@
 #include <vector>
 
 #include "early_reduction.hpp"
+#include "limber/runtime/internal/adapter.hpp"
 #include "tensors.hpp"
 
 namespace limber {
-
-struct JobCore;
 
 /// The gradients of a set of parameters, as views into a few Gradients.
 ///
@@ -89,7 +88,7 @@ class Buckets {
   void note_gradient(std::size_t bucket, std::size_t slot);
   void start_complete_buckets();
 
-  JobCore& core_;
+  JobView runtime_;
   std::vector<at::Tensor> parameters_;
   std::vector<Bucket> buckets_;
   std::optional<double> overlap_weight_;

@@ -1,5 +1,6 @@
 #include "preconditioner.hpp"
 
+#include <ATen/ceil_div.h>
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/div.h>
@@ -13,7 +14,6 @@
 #include <numeric>
 
 #include "buckets.hpp"
-#include "common/step_layout.hpp"
 
 namespace limber {
 namespace {
@@ -73,7 +73,8 @@ Preconditioner::Preconditioner(Buckets& buckets, at::Device device)
       at::full({factors_.numel() / Buckets::kAlignment}, std::ssize(parts_), at::kInt);
   for (const auto& [parameter, offset] : extents) {
     numbers
-        .narrow(0, offset / Buckets::kAlignment, divide_up(parameter.numel(), Buckets::kAlignment))
+        .narrow(0, offset / Buckets::kAlignment,
+                at::ceil_div(parameter.numel(), Buckets::kAlignment))
         .fill_(parts_.at(parameter.unsafeGetTensorImpl()).number);
   }
   part_of_row_ = numbers.to(device);

@@ -7,7 +7,7 @@
 #include <map>
 #include <vector>
 
-#include "engine/job_core.hpp"
+#include "limber/runtime/internal/adapter.hpp"
 #include "tensors.hpp"
 
 namespace limber {
@@ -114,7 +114,7 @@ class SharedBuffers {
                          : at::kLong);
   }
 
-  [[nodiscard]] GradientBuffer& buffer() const { return *core_of(*changes_.gradients).buffer; }
+  [[nodiscard]] GradientBuffer& buffer() const { return *buffer_of(*changes_.gradients); }
 
   FlatGradients changes_;
   std::map<at::ScalarType, Kind> kinds_;

@@ -3,10 +3,6 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "buckets.hpp"
-#include "common/agreement.hpp"
-#include "common/sampler.hpp"
-#include "engine/job_core.hpp"
-#include "engine/step_engine.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/torch.hpp"
 #include "preconditioner.hpp"
@@ -52,7 +48,7 @@ class TorchModel::Impl final : public StepCompanion {
   Impl(Job& job, const std::string& name, torch::nn::Module& module,
        torch::optim::Optimizer& optimizer, const TorchOptions& options)
       : job_(job),
-        core_(core_of(job)),
+        runtime_(job),
         name_(name),
         module_(job, module, optimizer),
         optimizer_(job, optimizer, options.scheduler),
@@ -62,7 +58,7 @@ class TorchModel::Impl final : public StepCompanion {
                           ? kGpuBucketBytes
                           : options.bucket_bytes),
         overlaps_(options.overlap.value_or(
-            device_.is_cuda() || reduction_thread_pays(core_.plane, at::get_num_threads()))),
+            device_.is_cuda() || reduction_thread_pays(runtime_.plane(), at::get_num_threads()))),
         preconditions_(options.precondition_noise && optimizer_.has_second_moment()),
         saved_module_(job.track(name, module_)),
         saved_optimizer_(job.track(name + ".optimizer", optimizer_)) {
@@ -79,12 +75,12 @@ class TorchModel::Impl final : public StepCompanion {
     prepare();
     stage_ = Stage::kInBackward;
     std::optional<Buckets::Overlap> overlap;
-    if (overlaps_ && step.is_last()) overlap.emplace(*buckets_, engine_->weight());
+    if (overlaps_ && step.is_last()) overlap.emplace(*buckets_, step_->weight());
     try {
       const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
       loss.backward();
     } catch (const GroupFailure&) {
-      core_.plane.raise();  // it was met on autograd's thread for the GPU, which may not save
+      runtime_.plane().raise();  // it was met on autograd's thread for the GPU, which may not save
     }
     return reduce(step, std::array{this});
   }
@@ -98,7 +94,7 @@ class TorchModel::Impl final : public StepCompanion {
     }
     if (!step.reduce(gradients)) return false;
     for (Impl* model : models) {
-      model->buckets_->publish(model->engine_->weight() > 0);
+      model->buckets_->publish(model->step_->weight() > 0);
       model->stage_ = Stage::kReduced;
     }
     return true;
@@ -106,14 +102,14 @@ class TorchModel::Impl final : public StepCompanion {
 
   // Once for each micro-batch that reduces this model, before any of its buckets starts.
   void prepare() {
-    core_.check_alive();
+    runtime_.check_alive();
     // Its early buckets may have been reduced, which used up what was accumulated in them.
     if (stage_ == Stage::kInBackward) {
       throw UsageError(fmt::format(
           "model \"{}\" cannot go on with step {}, whose backward pass threw; leave the loop",
-          name_, engine_->step_number()));
+          name_, step_->number()));
     }
-    if (stage_ != Stage::kComputing || core_.phase != Phase::kComputing) {
+    if (stage_ != Stage::kComputing || runtime_.phase() != Phase::kComputing) {
       throw UsageError(fmt::format(
           "model \"{}\" takes one backward or reduce for each micro-batch of a training loop; for "
           "several losses, call backward on all but the last yourself",
@@ -125,11 +121,11 @@ class TorchModel::Impl final : public StepCompanion {
       require(stream == cuda.getDefaultStream(device_), "the current CUDA stream", stream.id(),
               "be the default stream");
     }
-    if (engine_->micro_number() > 0) {
+    if (!step_->is_first()) {
       if (buckets_ && buckets_->holds_exactly(optimizer_.trainable())) return;
       throw UsageError(fmt::format(
           "the parameters of model \"{}\" that require a gradient changed within step {}", name_,
-          engine_->step_number()));
+          step_->number()));
     }
     lay_out_gradients();
     if (!buckets_) {
@@ -137,14 +133,12 @@ class TorchModel::Impl final : public StepCompanion {
     }
     if (!preconditioner_) return;
     // A step in one piece says nothing about the noise.
-    const StepLayout& layout = engine_->layout();
-    layout.replicas* layout.split.micro_batches > 1
-        ? preconditioner_->apply(optimizer_.second_moments())
-        : preconditioner_->suspend();
+    step_->pieces() > 1 ? preconditioner_->apply(optimizer_.second_moments())
+                        : preconditioner_->suspend();
   }
 
   void update(const Step& step) {
-    if (stage_ != Stage::kReduced || core_.phase != Phase::kUpdating) {
+    if (stage_ != Stage::kReduced || runtime_.phase() != Phase::kUpdating) {
       throw UsageError(
           fmt::format("model \"{}\" takes one update, after its backward or reduce has returned "
                       "true and before the step commits",
@@ -197,25 +191,24 @@ class TorchModel::Impl final : public StepCompanion {
     }
   }
 
-  void begin_micro_batch(const StepEngine& engine) override {
-    engine_ = &engine;
+  void begin_micro_batch(StepView step) override {
+    step_ = step;
     stage_ = Stage::kComputing;
     optimizer_.clear_gradients();
     at::autocast::clear_cache();
-    seed_generators(engine.seed());
+    seed_generators(step.seed());
     if (buffers_) buffers_->begin_micro_batch();
   }
 
-  void end_micro_batch(const StepEngine& engine) override {
+  void end_micro_batch(StepView step) override {
     drop_unreduced_gradients();
     stage_ = Stage::kIdle;
-    if (buffers_) buffers_->end_micro_batch(engine.weight(), engine.is_last());
+    if (buffers_) buffers_->end_micro_batch(step.weight(), step.is_last());
   }
 
-  bool reduce(const StepEngine& engine) override {
-    // What the update draws must be the same on all ranks.
-    seed_generators(derive_seed(derive_seed(core_.record.seed, "updates"), engine.step_number()));
-    return !buffers_ || buffers_->reduce(engine.weight());
+  bool reduce(StepView step) override {
+    seed_generators(step.update_seed());
+    return !buffers_ || buffers_->reduce(step.weight());
   }
 
   void accept_step() override {
@@ -228,7 +221,7 @@ class TorchModel::Impl final : public StepCompanion {
   }
 
   Job& job_;
-  JobCore& core_;
+  JobView runtime_;
   std::string name_;
   ModuleState module_;
   OptimizerState optimizer_;
@@ -242,26 +235,24 @@ class TorchModel::Impl final : public StepCompanion {
   std::optional<SharedBuffers> buffers_;
   std::optional<Buckets> buckets_;
   std::optional<Preconditioner> preconditioner_;
-  const StepEngine* engine_ = nullptr;  // of the current micro-batch
+  std::optional<StepView> step_;  // of the latest micro-batch
   Stage stage_ = Stage::kIdle;
 };
 
 TorchModel::TorchModel(Job& job, const std::string& name, torch::nn::Module& module,
                        torch::optim::Optimizer& optimizer, const TorchOptions& options) {
-  JobCore& core = core_of(job);
-  core.check_alive();
-  if (core.phase != Phase::kBetweenSteps) {
+  const JobView runtime(job);
+  runtime.check_alive();
+  if (runtime.phase() != Phase::kBetweenSteps) {
     throw UsageError(fmt::format("model \"{}\" was made inside a training step", name));
   }
   require(options.bucket_bytes >= 1, "TorchOptions::bucket_bytes", options.bucket_bytes,
           "be at least 1");
-  require_same_on_all_ranks(
-      core.plane, "TorchOptions",
-      {{"bucket_bytes", std::to_string(options.bucket_bytes)},
-       {"precondition_noise", options.precondition_noise ? "true" : "false"}});
+  runtime.require_same_on_all_ranks(
+      "TorchOptions", {{"bucket_bytes", std::to_string(options.bucket_bytes)},
+                       {"precondition_noise", options.precondition_noise ? "true" : "false"}});
   impl_ = std::make_shared<Impl>(job, name, module, optimizer, options);
-  std::erase_if(core.companions, [](const auto& handle) { return handle.expired(); });
-  core.companions.push_back(impl_);
+  runtime.add(impl_);
 }
 
 bool TorchModel::backward(Step& step, const at::Tensor& loss) {

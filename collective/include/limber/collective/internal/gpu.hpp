@@ -27,8 +27,17 @@ struct DeviceLayout {
   void* stream = nullptr;  ///< On which the trainer writes and reads the buffer.
 };
 
-/// This rank's GPU, and the data plane for its memory. A stream is a cudaStream_t. What it hands
-/// out must not outlive it.
+/// One group's data plane for device memory. Its buffers must not outlive it.
+class GpuReducer {
+ public:
+  virtual ~GpuReducer() = default;
+
+  /// Collective. The buffer starts zeroed.
+  virtual std::unique_ptr<GradientBuffer> allocate(const DeviceLayout& layout) = 0;
+};
+
+/// This process's GPU, which may outlive a group. A stream is a cudaStream_t. What it hands out
+/// must not outlive it.
 class Gpu {
  public:
   virtual ~Gpu() = default;
@@ -36,8 +45,8 @@ class Gpu {
   [[nodiscard]] virtual int index() const = 0;
   virtual void make_current() const = 0;
 
-  /// Collective. The buffer starts zeroed. The first one connects the ranks through NCCL.
-  virtual std::unique_ptr<GradientBuffer> allocate(const DeviceLayout& layout) = 0;
+  /// Collective. Connects the ranks through NCCL.
+  virtual std::unique_ptr<GpuReducer> connect(ControlPlane& plane) = 0;
   virtual std::unique_ptr<StreamMark> make_mark() = 0;
 
   /// Each copies through pinned memory, after the work queued on `stream`, and waits for the end.

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "adaptdl/supervisor_client.hpp"
+#include "common/signals.hpp"
+#include "limber/base/internal/time.hpp"
+#include "limber/collective/internal/gpu.hpp"
+#include "limber/runtime/settings.hpp"
+
+namespace limber {
+
+/// What lives as long as limber::run, whichever group the rank belongs to.
+struct Process {
+  SignalScope signals;
+  Clock::time_point launched = Clock::now();  ///< When limit.seconds starts counting.
+  Settings settings;
+  GroupOptions launch;  ///< As the launcher's variables give it.
+  std::optional<SupervisorClient> supervisor;
+  std::unique_ptr<Gpu> gpu;  ///< Null until the trainer asks for one.
+
+  double longest_step_seconds = 0;
+  // What the trainer has asked for, and the group has yet to vote on.
+  std::atomic<bool> stop_requested = false;
+  std::string finish_requested;
+  std::optional<std::int64_t> checkpoint_requested;  ///< At this step.
+};
+
+}  // namespace limber

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <optional>
+
+#include "common/job_context.hpp"
+#include "telemetry/device_timer.hpp"
+
+namespace limber {
+
+/// Times micro-batches into the job's profile: by the GPU's clock while there are Gradients on it,
+/// and otherwise by the host's.
+class StepTimer {
+ public:
+  explicit StepTimer(const JobContext& job)
+      : job_(job), profiler_(job.record.profile, job.plane.num_nodes(), job.plane.size()) {}
+
+  /// Only the first call counts.
+  void use_gpu(Gpu& gpu, DeviceTimer::StreamFinder find_stream) {
+    if (!device_) device_.emplace(job_, gpu, std::move(find_stream));
+  }
+
+  /// Takes the host's times.
+  [[nodiscard]] StepProfiler& profiler() { return profiler_; }
+  /// Takes the GPU's.
+  void mark(StepPoint point) {
+    if (device_) device_->mark(point);
+  }
+  void commit(StepKind kind, std::int64_t local_bsz, Clock::time_point now) {
+    if (!device_ || !device_->commit(kind, local_bsz)) profiler_.commit(kind, now);
+  }
+
+  /// Whether something that is not part of the step has run inside it.
+  [[nodiscard]] bool disturbed() const { return disturbed_; }
+  void set_disturbed(bool disturbed) { disturbed_ = disturbed; }
+
+  [[nodiscard]] std::optional<DeviceTimer::Parts> latest_on_device() const {
+    return device_ ? device_->latest() : std::nullopt;
+  }
+
+ private:
+  const JobContext& job_;
+  StepProfiler profiler_;
+  std::optional<DeviceTimer> device_;
+  bool disturbed_ = false;
+};
+
+}  // namespace limber
