@@ -70,7 +70,8 @@ TEST_F(TorchCpu, ReducesABucketWhileBackwardRunsButOnlyInTheLastMicroBatch) {
   finish(2, [](Job& job) {
     nn::Linear first(kFeatures, 4), last(4, 1);
     nn::Sequential net(first, last);
-    optim::SGD sgd(net->parameters(), 0.1);
+    // The optimizer's last parameter gets its gradient late, and must not hold the others back.
+    optim::SGD sgd({last->weight, last->bias, first->weight, first->bias}, 0.1);
     TorchModel model(job, "net", *net, sgd, {.bucket_bytes = 1, .overlap = true});
     TorchDataset data(Rows(kBatch).stacked());
     DataLoader train(job, "train", data, {.batch_size = kBatch, .max_local_batch_size = 6});

@@ -2,6 +2,8 @@
 #include <ATen/Parallel.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <unordered_map>
+
 #include "buckets.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/torch.hpp"
@@ -62,6 +64,9 @@ class TorchModel::Impl final : public StepCompanion {
         preconditions_(options.precondition_noise && optimizer_.has_second_moment()),
         saved_module_(job.track(name, module_)),
         saved_optimizer_(job.track(name + ".optimizer", optimizer_)) {
+    for (std::size_t place = 0; place < parameters_.size(); ++place) {
+      places_.emplace(parameters_[place].unsafeGetTensorImpl(), place);
+    }
     if (const auto buffers = module_.buffers(); !buffers.empty()) {
       buffers_.emplace(job, buffers, device_);
     }
@@ -122,7 +127,7 @@ class TorchModel::Impl final : public StepCompanion {
               "be the default stream");
     }
     if (!step_->is_first()) {
-      if (buckets_ && buckets_->holds_exactly(optimizer_.trainable())) return;
+      if (buckets_ && buckets_->holds_exactly(trainable())) return;
       throw UsageError(fmt::format(
           "the parameters of model \"{}\" that require a gradient changed within step {}", name_,
           step_->number()));
@@ -152,9 +157,20 @@ class TorchModel::Impl final : public StepCompanion {
  private:
   enum class Stage { kIdle, kComputing, kInBackward, kCollected, kReduced };
 
+  // In the module's order. An optimizer's groups, such as those with and without weight decay, say
+  // nothing about when a backward pass reaches a parameter.
+  std::vector<at::Tensor> trainable() const {
+    std::vector<at::Tensor> parameters = optimizer_.trainable();
+    std::ranges::stable_sort(parameters, {}, [this](const at::Tensor& parameter) {
+      const auto found = places_.find(parameter.unsafeGetTensorImpl());
+      return found == places_.end() ? parameters_.size() : found->second;
+    });
+    return parameters;
+  }
+
   // The layout follows from the trainable parameters alone, so a restart arrives at the same one.
   void lay_out_gradients() {
-    std::vector<at::Tensor> parameters = optimizer_.trainable();
+    std::vector<at::Tensor> parameters = trainable();
     if (buckets_ && buckets_->holds_exactly(parameters)) return;
     preconditioner_.reset();
     buckets_.reset();
@@ -226,6 +242,7 @@ class TorchModel::Impl final : public StepCompanion {
   ModuleState module_;
   OptimizerState optimizer_;
   std::vector<at::Tensor> parameters_;
+  std::unordered_map<const void*, std::size_t> places_;  // of each among those
   at::Device device_;
   std::size_t bucket_bytes_;
   bool overlaps_;
