@@ -96,7 +96,7 @@ void time_steps(limber::Job& job, const std::vector<std::string>& words) {
   torch::optim::AdamW adamw = make_optimizer(net, kLearningRate);
 
   if (words[0] == "limber") {
-    limber::TorchModel model(job, "model", net, adamw);
+    limber::TorchModel model(job, "model", net, adamw, {.precondition_noise = false});
     limber::DataLoader loader(job, "train", tokens,
                               {.batch_size = batch_size, .halve_steps = false, .shuffle = false});
     for (auto& step : loader) {

@@ -26,7 +26,8 @@ void train(limber::Job& job, const Arguments& args, Model& net, TokenFile& token
            torch::Device device) {
   const double samples = static_cast<double>(tokens.size()) * args.epochs;
   torch::optim::AdamW adamw = make_optimizer(net, args.learning_rate);
-  limber::TorchModel model(job, "model", net, adamw);
+  const bool adapts = args.loader.max_batch_size.has_value();
+  limber::TorchModel model(job, "model", net, adamw, {.precondition_noise = adapts});
   limber::DataLoader loader(job, "train", tokens, args.loader);
 
   for (const int epoch : job.epochs(args.epochs)) {
@@ -64,6 +65,15 @@ double mean_loss(limber::Job& job, Model& net, TokenFile& tokens, torch::Device 
   return loader.total("loss") / static_cast<double>(tokens.size() * length);
 }
 
+Model allocate(const Config& config) {
+  try {
+    return Model(config);
+  } catch (const c10::Error& error) {
+    throw limber::UsageError(fmt::format("the model that {} describes cannot be made: {}",
+                                         kConfigFile, error.what_without_backtrace()));
+  }
+}
+
 void fine_tune(limber::Job& job, const Arguments& args) {
   const torch::Device device = choose_device(job, args.device);
   const Config config = read_config(args.model / kConfigFile);
@@ -71,8 +81,8 @@ void fine_tune(limber::Job& job, const Arguments& args) {
   std::optional<OutputFolder> output;
   if (args.output && job.rank() == 0) output.emplace(*args.output, args.model);
 
-  Model net(config);
-  if (!load_weights(net, args.model)) {
+  Model net = allocate(config);
+  if (!load_weights(net, args.model) && !job.resumed()) {
     job.log("'{}' has no {}, so the job starts from random weights", args.model.string(),
             kWeightsFile);
     torch::manual_seed(job.seed());

@@ -259,6 +259,9 @@ class BadInput(Gpt2Test):
         ):
             file.write_text(json.dumps(json.loads(good) | {name: value}))
             self.assert_refused(f"{name} is {json.dumps(value, separators=(',', ':'))}, but must")
+        # More than the address space, so it is refused however the system overcommits.
+        file.write_text(json.dumps(json.loads(good) | {"vocab_size": 1 << 24, "n_embd": 1 << 22}))
+        self.assert_refused("that config.json describes cannot be made")
         file.write_text(good[:50])
         self.assert_refused("config.json': [json.exception.parse_error")
         self.assert_refused("config.json': No such file", model=self.scratch)
