@@ -15,8 +15,12 @@ function(limber_add_stand_in name version)
 endfunction()
 limber_add_stand_in(cuda 1)
 limber_add_stand_in(nccl 2 stand_in_cuda)
-if(TARGET limber::torch AND NOT EXISTS ${LIMBER_TORCH_ROOT}/lib/libtorch_cuda.so)
+if(TARGET limber::torch)
   limber_add_stand_in(torch_cuda 0 stand_in_cuda limber::libtorch)
+  # Beside the real one it works only as scripts/gpu-check loads it, in that one's place.
+  if(EXISTS ${LIMBER_TORCH_ROOT}/lib/libtorch_cuda.so)
+    set_target_properties(stand_in_torch_cuda PROPERTIES EXCLUDE_FROM_ALL ON)
+  endif()
 endif()
 
 set(programs)
