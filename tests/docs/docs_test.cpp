@@ -94,5 +94,25 @@ TEST(Docs, LinkToFilesAndHeadingsThatExistAndTheReadmeToEveryPage) {
   }
 }
 
+std::string single_spaced(const std::string& text) {
+  std::istringstream words(text);
+  std::string result;
+  for (std::string word; words >> word;) result += word + ' ';
+  return result;
+}
+
+TEST(Docs, ShowEachFoldersRoomsInOrder) {
+  const std::string page = single_spaced(read_file(source_path("docs/architecture.md")));
+  int folders = 0;
+  for (const auto& entry : fs::directory_iterator(source_path("."))) {
+    const fs::path rooms = entry.path() / "src/rooms.txt";
+    if (!fs::exists(rooms)) continue;
+    EXPECT_THAT(page, testing::HasSubstr(entry.path().filename().string() + "/src/ " +
+                                         single_spaced(read_file(rooms))));
+    ++folders;
+  }
+  EXPECT_GE(folders, 3);
+}
+
 }  // namespace
 }  // namespace limber::test
