@@ -5,14 +5,15 @@
 #include <mutex>
 #include <optional>
 
+#include "piece_pipe.hpp"
+
 namespace limber {
 namespace {
 
-constexpr Seconds kWaitSlice{0.05};
-
 struct Request {
-  Snapshot snapshot;
-  bool awaited = false;  ///< Its failure is thrown to the caller instead of being logged.
+  std::shared_ptr<const Snapshot> snapshot;
+  /// Set if the caller waits. A failure is then thrown to it instead of being logged.
+  std::shared_ptr<PiecePipe> pipe;
 };
 
 std::string describe_timeout(std::int64_t step, Seconds timeout) {
@@ -33,11 +34,10 @@ class BackgroundSaver::Writer {
       changed_.wait(lock, [this] { return waiting_ || closed_; });
       if (closed_) return;
       Request request = *std::exchange(waiting_, std::nullopt);
-      step_ = request.snapshot.step;
+      step_ = request.snapshot->step;
       unreported_since_ = Clock::now();
       lock.unlock();
-      std::exception_ptr failure = write(request);
-      exchange_spare(std::move(request.snapshot));
+      std::exception_ptr failure = write(std::move(request));
       lock.lock();
       failure_ = std::move(failure);
       unreported_since_.reset();
@@ -54,29 +54,21 @@ class BackgroundSaver::Writer {
 
   [[nodiscard]] bool busy() const { return busy_; }
 
-  /// The caller frees the old one, after the lock is released.
-  Snapshot exchange_spare(Snapshot snapshot) {
-    const std::lock_guard lock(mutex_);
-    return std::exchange(spare_, std::move(snapshot));
-  }
+  [[nodiscard]] double seconds_per_byte() const { return seconds_per_byte_; }
 
   void enqueue(Request request) {
     std::unique_lock lock(mutex_);
-    std::optional<Request> replaced = std::exchange(waiting_, std::move(request));
+    const std::optional<Request> replaced = std::exchange(waiting_, std::move(request));
     busy_ = true;
     lock.unlock();
     changed_.notify_all();
-    if (replaced) exchange_spare(std::move(replaced->snapshot));
   }
 
-  /// The step that is still being written after `timeout`, if any. Slices are counted instead of
-  /// the clock being read, so that time for which the process is suspended does not count.
-  std::optional<std::int64_t> await_idle(Seconds timeout) {
+  /// The step that is still being written once patience has run out, if any.
+  std::optional<std::int64_t> await_idle(Patience patience) {
     std::unique_lock lock(mutex_);
-    for (Seconds waited{0}; busy_ && waited < timeout; waited += kWaitSlice) {
-      changed_.wait_for(lock, kWaitSlice, [this] { return !busy_; });
-    }
-    return busy_ ? std::optional(step_) : std::nullopt;
+    if (patience.wait(changed_, lock, [this] { return !busy_; })) return std::nullopt;
+    return step_;
   }
 
   std::exception_ptr take_failure() {
@@ -93,11 +85,25 @@ class BackgroundSaver::Writer {
   }
 
  private:
-  std::exception_ptr write(const Request& request) {
+  // Takes the request, so that its snapshot is let go before the saver counts as idle.
+  std::exception_ptr write(Request&& taken) {
+    const Request request = std::move(taken);
+    const Clock::time_point began = Clock::now();
+    std::size_t bytes = 0;
+    for (const auto& [name, state] : request.snapshot->states) bytes += state.size();
+    const auto more = [&] {
+      auto piece = request.pipe ? request.pipe->take() : std::nullopt;
+      if (piece) bytes += piece->bytes.size();
+      return piece;
+    };
     try {
-      logger_.debug("saved {}", store_.save(request.snapshot).string());
+      logger_.debug("saved {}", store_.save(*request.snapshot, more).string());
+      seconds_per_byte_ = seconds_since(began) / static_cast<double>(bytes + 1);
     } catch (const std::exception& error) {
-      if (request.awaited) return std::current_exception();
+      if (request.pipe) {
+        request.pipe->abandon();
+        return std::current_exception();
+      }
       logger_.error("a background save failed: {}", error.what());
     }
     return nullptr;
@@ -108,12 +114,12 @@ class BackgroundSaver::Writer {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::optional<Request> waiting_;
-  Snapshot spare_;
   std::int64_t step_ = 0;  // of the latest write
   std::optional<Clock::time_point> unreported_since_;
   std::exception_ptr failure_;
   bool closed_ = false;
   std::atomic<bool> busy_ = false;
+  std::atomic<double> seconds_per_byte_ = 0;
 };
 
 BackgroundSaver::BackgroundSaver(CheckpointStore store, Seconds timeout, Logger logger)
@@ -123,7 +129,7 @@ BackgroundSaver::BackgroundSaver(CheckpointStore store, Seconds timeout, Logger 
       thread_([writer = writer_] { writer->write_until_closed(); }) {}
 
 BackgroundSaver::~BackgroundSaver() {
-  const auto stuck = writer_->await_idle(timed_out_ ? Seconds(0) : timeout_);
+  const auto stuck = writer_->await_idle({timed_out_ ? Seconds(0) : timeout_});
   writer_->close();
   if (!stuck) {
     thread_.join();
@@ -137,25 +143,38 @@ bool BackgroundSaver::busy() const {
   return writer_->busy();
 }
 
-Snapshot BackgroundSaver::recycle() {
-  return writer_->exchange_spare({});
-}
-
-void BackgroundSaver::keep_spare(Snapshot snapshot) {
-  writer_->exchange_spare(std::move(snapshot));
-}
-
-void BackgroundSaver::submit(Snapshot snapshot) {
+void BackgroundSaver::submit(std::shared_ptr<const Snapshot> snapshot) {
   timed_out_ = false;
   writer_->enqueue({std::move(snapshot)});
 }
 
-void BackgroundSaver::save(Snapshot snapshot) {
-  writer_->enqueue({std::move(snapshot), true});
-  const auto stuck = writer_->await_idle(timeout_);
+void BackgroundSaver::save(std::shared_ptr<const Snapshot> snapshot, const Producer& more) {
+  const auto pipe = std::make_shared<PiecePipe>();
+  Patience patience{timeout_};
+  writer_->enqueue({std::move(snapshot), pipe});
+  try {
+    // Once the disk has failed or is too slow, the pipe drops the rest.
+    if (more) more([&](const auto& name, auto bytes) { pipe->put(name, bytes, patience); });
+  } catch (...) {
+    pipe->abandon();
+    throw;
+  }
+  pipe->finish();
+  const auto stuck = writer_->await_idle(patience);
   timed_out_ = stuck.has_value();
   if (stuck) throw Error(describe_timeout(*stuck, timeout_));
   if (const auto failure = writer_->take_failure()) std::rethrow_exception(failure);
+}
+
+void BackgroundSaver::flush() {
+  const auto stuck = writer_->await_idle({timeout_});
+  timed_out_ = stuck.has_value();
+  if (stuck) throw Error(describe_timeout(*stuck, timeout_));
+}
+
+std::optional<double> BackgroundSaver::seconds_per_byte() const {
+  const double pace = writer_->seconds_per_byte();
+  return pace > 0 ? std::optional(pace) : std::nullopt;
 }
 
 void BackgroundSaver::report_if_stuck(Clock::time_point now) {

@@ -1,10 +1,10 @@
 #include "folder.hpp"
 
 #include <fmt/core.h>
-#include <xxhash.h>
 
 #include <algorithm>
 
+#include "limber/checkpoint/internal/checksum.hpp"
 #include "limber/checkpoint/internal/manifest.hpp"
 
 namespace limber::checkpoint {
@@ -14,22 +14,6 @@ constexpr const char* kManifestFile = "manifest.json";
 constexpr const char* kStatesFile = "states.bin";
 // Small enough that a piece is still in cache between being copied and being hashed.
 constexpr std::size_t kPieceBytes = std::size_t{256} << 10;
-
-class Checksum {
- public:
-  Checksum() {
-    if (!state_) throw std::bad_alloc();
-    XXH3_64bits_reset(state_.get());
-  }
-  void add(std::span<const char> bytes) {
-    XXH3_64bits_update(state_.get(), bytes.data(), bytes.size());
-  }
-  [[nodiscard]] std::uint64_t value() const { return XXH3_64bits_digest(state_.get()); }
-
- private:
-  std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state_{XXH3_createState(),
-                                                                  &XXH3_freeState};
-};
 
 /// A checkpoint whose shards are known to tile its files exactly, so that no length in the
 /// manifest can ask for more memory than the files hold.
@@ -94,22 +78,30 @@ std::uint64_t read_shard(ReadableFile& file, std::uint64_t size, std::string* ke
 
 }  // namespace
 
-void write_folder(FileSystem& files, const std::filesystem::path& folder,
-                  const Snapshot& snapshot) {
+void write_folder(FileSystem& files, const std::filesystem::path& folder, const Snapshot& snapshot,
+                  const PieceSource& more) {
   files.create_directory(folder);
   const auto states_file = files.create(folder / kStatesFile);
   Manifest manifest{.step = snapshot.step, .epoch = snapshot.epoch};
   std::uint64_t offset = 0;
-  for (const auto& [name, bytes] : snapshot.states) {
-    Checksum checksum;
+  Checksum checksum;
+  const auto append = [&](const std::string& name, std::string_view bytes) {
+    if (manifest.states.empty() || manifest.states.back().name != name) {
+      manifest.states.push_back({name, {{.file = kStatesFile, .offset = offset}}});
+      checksum = Checksum();
+    }
     for (std::size_t at = 0; at < bytes.size(); at += kPieceBytes) {
-      const std::string_view piece = std::string_view(bytes).substr(at, kPieceBytes);
+      const std::string_view piece = bytes.substr(at, kPieceBytes);
       checksum.add(piece);
       states_file->append(piece);
     }
-    manifest.states.push_back({name, {{kStatesFile, offset, bytes.size(), checksum.value()}}});
+    Manifest::Shard& shard = manifest.states.back().shards.back();
+    shard.size += bytes.size();
+    shard.checksum = checksum.value();
     offset += bytes.size();
-  }
+  };
+  for (const auto& [name, bytes] : snapshot.states) append(name, bytes);
+  while (const auto piece = more ? more() : std::nullopt) append(piece->name, piece->bytes);
   const std::string text = encode_manifest(manifest);
   if (text.size() > kMaxManifestBytes) {
     throw Error(fmt::format("the manifest of {} states would pass the limit of {} bytes",

@@ -9,7 +9,8 @@
 namespace limber::checkpoint {
 
 /// Creates `folder` and makes its contents durable.
-void write_folder(FileSystem& files, const std::filesystem::path& folder, const Snapshot& snapshot);
+void write_folder(FileSystem& files, const std::filesystem::path& folder, const Snapshot& snapshot,
+                  const PieceSource& more = {});
 
 struct FolderContents {
   Snapshot snapshot;               ///< With the wanted states only.

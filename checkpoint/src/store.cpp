@@ -1,10 +1,11 @@
 #include "limber/checkpoint/internal/store.hpp"
 
+#include <algorithm>
+
 #include "folder.hpp"
 #include "layout.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/checkpoint/internal/manifest.hpp"
-#include "limber/checkpoint/internal/survey.hpp"
 
 namespace limber {
 
@@ -94,11 +95,11 @@ std::optional<Snapshot> CheckpointStore::load_newest() {
   return std::move(survey.newest);
 }
 
-Path CheckpointStore::save(const Snapshot& snapshot) {
+Path CheckpointStore::save(const Snapshot& snapshot, const PieceSource& more) {
   require(snapshot.step >= 0, "a checkpoint's step", snapshot.step, "be at least 0");
   require(snapshot.epoch >= 0, "a checkpoint's epoch", snapshot.epoch, "be at least 0");
   try {
-    return commit(snapshot);
+    return commit(snapshot, more);
   } catch (const Error& error) {
     checkpoint::require_current(*files_, directory_, options_.generation);
     throw Error(
@@ -106,7 +107,7 @@ Path CheckpointStore::save(const Snapshot& snapshot) {
   }
 }
 
-Path CheckpointStore::commit(const Snapshot& snapshot) {
+Path CheckpointStore::commit(const Snapshot& snapshot, const PieceSource& more) {
   const Workspace workspace(*this);
   const Path folder = checkpoint::checkpoints_folder(directory_);
   const std::vector<CheckpointId> existing = checkpoint::list_checkpoints(*files_, directory_);
@@ -119,13 +120,13 @@ Path CheckpointStore::commit(const Snapshot& snapshot) {
     }
   }
   const Path draft = workspace.path() / "draft";
-  checkpoint::write_folder(*files_, draft, snapshot);
+  checkpoint::write_folder(*files_, draft, snapshot, more);
   while (!files_->rename(draft, folder / id.name())) ++id.serial;
   files_->sync_directory(folder);
 
   Path saved = folder / id.name();
   try {
-    prune(saved, workspace.path());
+    prune(saved, workspace.path(), snapshot.last_finite_step);
   } catch (const Error& error) {
     checkpoint::require_current(*files_, directory_, options_.generation);
     logger_.warn("old checkpoints were not pruned: {}", error.what());
@@ -133,21 +134,44 @@ Path CheckpointStore::commit(const Snapshot& snapshot) {
   return saved;
 }
 
+std::optional<std::int64_t> CheckpointStore::fall_back(std::int64_t last_finite_step) {
+  checkpoint::require_current(*files_, directory_, options_.generation);
+  const Path folder = checkpoint::checkpoints_folder(directory_);
+  const std::vector<CheckpointId> all = checkpoint::list_checkpoints(*files_, directory_);
+  const auto sound = std::ranges::find_if(all, [&](const CheckpointId& id) {
+    return id.step < last_finite_step && health_of(folder / id.name()) == CheckpointHealth::kGood;
+  });
+  if (sound == all.end()) return std::nullopt;
+  for (const CheckpointId& id : std::span(all.begin(), sound)) {
+    std::ignore = files_->rename(folder / id.name(), folder / ("suspect-" + id.name()));
+  }
+  files_->sync_directory(folder);
+  return sound->step;
+}
+
+CheckpointHealth CheckpointStore::health_of(const Path& checkpoint) const {
+  return damaged_.contains(checkpoint) ? CheckpointHealth::kDamaged
+                                       : outline_health(*files_, checkpoint);
+}
+
 // Only what is older than `saved` goes. That one is known to be good, so savers that prune at the
 // same time, or beside unnoticed damage, always leave a good checkpoint.
-void CheckpointStore::prune(const Path& saved, const Path& trash) {
+void CheckpointStore::prune(const Path& saved, const Path& trash, std::int64_t last_finite_step) {
   int kept = 0;
   bool older = false;
+  bool kept_sound = false;
   for (const CheckpointId& id : checkpoint::list_checkpoints(*files_, directory_)) {
     const Path path = saved.parent_path() / id.name();
     if (path == saved) {
       older = true;
       ++kept;
+      kept_sound = kept_sound || id.step < last_finite_step;
       continue;
     }
-    const CheckpointHealth health =
-        damaged_.contains(path) ? CheckpointHealth::kDamaged : outline_health(*files_, path);
-    if (!older || kept < options_.keep) {
+    const CheckpointHealth health = health_of(path);
+    const bool sound = health == CheckpointHealth::kGood && id.step < last_finite_step;
+    if (!older || kept < options_.keep || (sound && !kept_sound)) {
+      kept_sound = kept_sound || sound;
       if (health == CheckpointHealth::kGood) ++kept;
     } else if (health != CheckpointHealth::kNewerFormat) {
       try {

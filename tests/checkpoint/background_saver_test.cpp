@@ -7,6 +7,10 @@
 namespace limber::test {
 namespace {
 
+std::shared_ptr<Snapshot> shared_at(int step) {
+  return std::make_shared<Snapshot>(snapshot_at(step));
+}
+
 class Saver : public testing::Test {
  protected:
   BackgroundSaver open(FileSystem& files, Seconds timeout = kPatience) {
@@ -15,7 +19,7 @@ class Saver : public testing::Test {
 
   /// Returns once the saver is writing step 1, which lasts until `may_go_on`.
   void block(BackgroundSaver& saver) {
-    saver.submit(snapshot_at(1));
+    saver.submit(shared_at(1));
     ASSERT_TRUE(eventually([&] { return writing.load(); }));
   }
 
@@ -35,9 +39,8 @@ TEST_F(Saver, SkipsToTheNewestWhileTheDiskIsSlow) {
     BackgroundSaver saver = open(slow_disk);
     EXPECT_FALSE(saver.busy());
     block(saver);
-    for (int step = 2; step <= 50; ++step) saver.submit(snapshot_at(step));
+    for (int step = 2; step <= 50; ++step) saver.submit(shared_at(step));
     EXPECT_TRUE(saver.busy());
-    EXPECT_EQ(saver.recycle(), snapshot_at(49));
     may_go_on = true;
   }
   EXPECT_EQ(steps_in(job.path()), (Steps{50, 1}));
@@ -46,8 +49,8 @@ TEST_F(Saver, SkipsToTheNewestWhileTheDiskIsSlow) {
 TEST_F(Saver, AnAwaitedSaveReplacesTheWaitingOneAndHasADeadline) {
   BackgroundSaver saver = open(slow_disk, Seconds(0.05));
   block(saver);
-  saver.submit(snapshot_at(2));
-  EXPECT_THAT([&] { saver.save(snapshot_at(3)); },
+  saver.submit(shared_at(2));
+  EXPECT_THAT([&] { saver.save(shared_at(3)); },
               ThrowsMessage<Error>(HasSubstr("step 1 within 0.05 s (timeout.save)")));
   may_go_on = true;
   ASSERT_TRUE(eventually([&] { return !saver.busy(); }));
@@ -67,26 +70,50 @@ TEST_F(Saver, ReportsAStuckWriteOnce) {
   may_go_on = true;
 }
 
-TEST_F(Saver, OutlivesAFailureAndReusesItsMemory) {
+TEST_F(Saver, OutlivesAFailureAndLetsItsSnapshotGo) {
   std::atomic<bool> full = true;
   HookedFileSystem files(FileSystem::real(), [&](std::string_view operation) {
     if (full && operation == "write") throw Error("No space left on device");
   });
   BackgroundSaver saver = open(files);
-  saver.keep_spare({.step = 1, .states = {{"model", std::string(1000, 'w')}}});
-  Snapshot snapshot = saver.recycle();
-  const void* const buffer = snapshot.states.at("model").data();
-  saver.submit(std::move(snapshot));
-  ASSERT_TRUE(eventually([&] { return !saver.busy(); }));
+  const auto snapshot = shared_at(1);
+  saver.submit(snapshot);
+  saver.flush();
   EXPECT_THAT(log.text(), HasSubstr("step 1 was not saved: No space left"));
-  snapshot = saver.recycle();
-  EXPECT_EQ(static_cast<const void*>(snapshot.states.at("model").data()), buffer);
-  EXPECT_EQ(saver.recycle(), Snapshot());
+  EXPECT_EQ(snapshot.use_count(), 1);
 
-  EXPECT_THAT([&] { saver.save(snapshot_at(2)); }, ThrowsMessage<Error>(HasSubstr("No space")));
+  EXPECT_THAT([&] { saver.save(shared_at(2)); }, ThrowsMessage<Error>(HasSubstr("No space")));
   full = false;
-  saver.save(snapshot_at(3));
+  saver.save(shared_at(3));
   EXPECT_EQ(steps_in(job.path()), Steps{3});
+}
+
+TEST_F(Saver, StreamsStatesLargerThanItsPipe) {
+  const std::string part(5 << 20, 'w');
+  BackgroundSaver saver = open(FileSystem::real());
+  saver.save(shared_at(1), [&](const BackgroundSaver::Emit& emit) {
+    emit("empty", "");
+    for (const std::string& bytes : {part, std::string("-"), part}) emit("large", bytes);
+  });
+  Snapshot wanted = snapshot_at(1);
+  wanted.states.insert({{"empty", ""}, {"large", part + "-" + part}});
+  EXPECT_TRUE(CheckpointStore(job.path(), {}, {}).load_newest() == wanted);
+}
+
+TEST_F(Saver, PublishesNoStreamThatEndedEarly) {
+  const std::string large(20 << 20, 'w');
+  BackgroundSaver saver = open(slow_disk, Seconds(0.05));
+  EXPECT_THAT([&] { saver.save(shared_at(1), [&](const auto& emit) { emit("large", large); }); },
+              ThrowsMessage<Error>(HasSubstr("timeout.save")));
+  may_go_on = true;
+  const auto throwing = [](const auto& emit) {
+    emit("half", "of it");
+    throw Error("the model failed");
+  };
+  EXPECT_THAT([&] { saver.save(shared_at(2), throwing); },
+              ThrowsMessage<Error>(HasSubstr("the model failed")));
+  ASSERT_TRUE(eventually([&] { return !saver.busy(); }));
+  EXPECT_EQ(steps_in(job.path()), Steps{});
 }
 
 }  // namespace

@@ -78,17 +78,13 @@ void Checkpointer::start_saver() {
   saver_.emplace(*store_, save_timeout_, log_);
 }
 
-void Checkpointer::reserve(const std::string& name, std::string bytes) {
+void Checkpointer::reserve(const std::string& /*name*/, const std::string& bytes) {
   state_bytes_ += bytes.size();
-  if (!saver_) return;
-  Snapshot spare = saver_->recycle();
-  spare.states[name] = std::move(bytes);
-  saver_->keep_spare(std::move(spare));
 }
 
 Snapshot Checkpointer::take_snapshot() {
   const Telemetry::Interlude timed(telemetry_, Activity::kCheckpoint, "checkpoint copy");
-  Snapshot snapshot = saver_ ? saver_->recycle() : Snapshot();
+  Snapshot snapshot = Snapshot();
   snapshot.step = record_.step;
   snapshot.epoch = record_.epoch;
   states_.write_all(snapshot.states);
@@ -123,7 +119,7 @@ void Checkpointer::save_if_due(Clock::time_point now) {
 void Checkpointer::save_in_background() {
   if (!saver_) return;
   try {
-    saver_->submit(take_snapshot());
+    saver_->submit(std::make_shared<Snapshot>(take_snapshot()));
   } catch (const std::exception& error) {
     log_.error("a background save failed: {}", error.what());
   }
@@ -153,7 +149,7 @@ void Checkpointer::save_alone(const std::set<std::string>& kept_from_last) {
     for (const std::string& name : kept_from_last)
       snapshot.states.insert(last->states.extract(name));
   }
-  saver_->save(std::move(snapshot));
+  saver_->save(std::make_shared<Snapshot>(std::move(snapshot)));
   note_save();
   durable_record_ = std::move(record);
 }
@@ -173,7 +169,7 @@ std::optional<std::int64_t> Checkpointer::rescue() {
   lease_->require_held();
   const auto save_own_state = [this] {
     if (!saver_) start_saver();
-    saver_->save(take_snapshot());
+    saver_->save(std::make_shared<Snapshot>(take_snapshot()));
     return record_.step;
   };
   return save_as_survivor(directory_, lease_->generation(), save_own_state,

@@ -30,7 +30,7 @@ class Checkpointer {
   [[nodiscard]] bool enabled() const { return store_.has_value(); }
 
   /// Takes a state's bytes as the buffer for its first save, which then meets no page faults.
-  void reserve(const std::string& name, std::string bytes);
+  void reserve(const std::string& name, const std::string& bytes);
 
   /// Starts a background save if one is due. Throws if a later launch has taken the directory.
   void save_if_due(Clock::time_point now);

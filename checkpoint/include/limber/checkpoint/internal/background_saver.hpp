@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <thread>
 
@@ -9,29 +10,33 @@
 namespace limber {
 
 /// Saves on a thread of its own, so that a disk which hangs holds the caller for `timeout` at most.
-/// However slow the disk, it holds three snapshots at most: one being written, one waiting and one
-/// spare. For one calling thread.
+/// However slow the disk, it refers to two snapshots at most: one being written and one waiting.
+/// For one calling thread.
 class BackgroundSaver {
  public:
+  using Emit = std::function<void(const std::string& name, std::string_view bytes)>;
+  using Producer = std::function<void(const Emit&)>;
+
   BackgroundSaver(CheckpointStore store, Seconds timeout, Logger logger);
   BackgroundSaver(const BackgroundSaver&) = delete;
   BackgroundSaver& operator=(const BackgroundSaver&) = delete;
   /// Waits for what was submitted. A write that outlasts the timeout is left behind.
   ~BackgroundSaver();
 
-  /// Whether a snapshot is being written or waiting. An atomic read.
+  /// Whether it still refers to a snapshot. An atomic read.
   [[nodiscard]] bool busy() const;
 
-  /// An earlier snapshot, old contents and all, or an empty one. Overwriting its strings costs no
-  /// allocation and no page fault.
-  Snapshot recycle();
-  /// Gives recycle() a snapshot to return.
-  void keep_spare(Snapshot snapshot);
-
   /// Replaces the snapshot that is waiting, if there is one. A failure is logged.
-  void submit(Snapshot snapshot);
+  void submit(std::shared_ptr<const Snapshot> snapshot);
   /// The same, but returns once the checkpoint is durable, and throws on a failure or the timeout.
-  void save(Snapshot snapshot);
+  /// `more` runs on this thread, and emits further states one after another. They go to the disk
+  /// through a few MiB of memory.
+  void save(std::shared_ptr<const Snapshot> snapshot, const Producer& more = {});
+  /// Waits for what was submitted. Throws at the timeout.
+  void flush();
+
+  /// How long the last checkpoint took to write, for each of its bytes.
+  [[nodiscard]] std::optional<double> seconds_per_byte() const;
 
   /// Logs an error, once, about a write that has outlasted the timeout.
   void report_if_stuck(Clock::time_point now);

@@ -7,6 +7,7 @@
 #include "limber/base/internal/logger.hpp"
 #include "limber/checkpoint/internal/lease.hpp"
 #include "limber/checkpoint/internal/snapshot.hpp"
+#include "limber/checkpoint/internal/survey.hpp"
 
 namespace limber {
 
@@ -34,13 +35,21 @@ class CheckpointStore {
 
   /// Commits a checkpoint atomically and durably, then prunes, and returns its folder. Throws
   /// LeaseLost if a later generation exists, wherever in this call the process was frozen.
-  std::filesystem::path save(const Snapshot& snapshot);
+  ///
+  /// Pruning spares the newest checkpoint from before the snapshot's last finite step.
+  std::filesystem::path save(const Snapshot& snapshot, const PieceSource& more = {});
+
+  /// Makes that checkpoint the newest, by putting "suspect-" before the names of the later ones,
+  /// and returns its step. Changes nothing if there is no such checkpoint.
+  std::optional<std::int64_t> fall_back(std::int64_t last_finite_step);
 
  private:
   class Workspace;
 
-  std::filesystem::path commit(const Snapshot& snapshot);
-  void prune(const std::filesystem::path& saved, const std::filesystem::path& trash);
+  std::filesystem::path commit(const Snapshot& snapshot, const PieceSource& more);
+  void prune(const std::filesystem::path& saved, const std::filesystem::path& trash,
+             std::int64_t last_finite_step);
+  [[nodiscard]] CheckpointHealth health_of(const std::filesystem::path& checkpoint) const;
 
   std::filesystem::path directory_;
   StoreOptions options_;
