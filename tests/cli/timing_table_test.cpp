@@ -94,7 +94,7 @@ TEST(TimingTable, ReadsTheSameRowsInEveryForm) {
   }
 }
 
-TEST(TimingTable, ReadsWideEncodingsPastTheFirstBuffer) {
+TEST(TimingTable, ReadsWideEncodingsOfAnyLength) {
   const std::u32string text = U"nodes\treplicas\tlocal_bsz\tstep (\u00b5s)\tsync (ms)\n" +
                               std::u32string(140'000, U'\n') +
                               U"1\t1\t32\t24800\t0\r\n2\t8\t1\u202f024\t1457000\t35";

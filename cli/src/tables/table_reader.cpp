@@ -12,8 +12,15 @@
 namespace limber::tables {
 namespace {
 
+constexpr std::size_t kTopBytes = std::size_t{1} << 18;
 constexpr int kHeaderSearchRecords = 200;
 constexpr std::size_t kMostListed = 8;
+
+// The whole lines at the start, by which a table's form is judged.
+std::string_view top_of(std::string_view text) {
+  if (text.size() < kTopBytes) return text;
+  return text.substr(0, text.find_last_of("\r\n", kTopBytes - 1) + 1);
+}
 
 bool next_tidy(RecordReader& reader, Record& record) {
   if (!reader.next(record)) return false;
@@ -40,14 +47,14 @@ struct Header {
 };
 
 // The first line that names all needed columns, or else the one that names most.
-Header find_header(const TextSource& source, Needs needs) {
+Header find_header(std::string_view top, Needs needs) {
   Header best;
   const auto rank = [](const Layout& layout, std::int64_t line) {
     const bool complete = layout.known > 0 && !layout.missing;
     return std::tuple(complete, complete ? -line : 0, layout.known);
   };
   for (const char separator : {',', ';', '\t', '|', ' '}) {
-    RecordReader reader(source.preview(), separator);
+    RecordReader reader(top, separator);
     Record record;
     for (int i = 0; i < kHeaderSearchRecords && next_tidy(reader, record); ++i) {
       const Layout layout(record, needs);
@@ -60,18 +67,18 @@ Header find_header(const TextSource& source, Needs needs) {
     }
   }
   if (best.layout.known == 0) {
-    throw UsageError(fmt::format(
-        "{}: a line near the top must name the columns num_nodes, num_replicas{}",
-        source.preview().peek() == TextSource::kEnd ? "there is no text" : "there is no header",
-        needs == Needs::kKeys ? " and local_bsz" : ", local_bsz and step_time"));
+    throw UsageError(
+        fmt::format("{}: a line near the top must name the columns num_nodes, num_replicas{}",
+                    top.empty() ? "there is no text" : "there is no header",
+                    needs == Needs::kKeys ? " and local_bsz" : ", local_bsz and step_time"));
   }
   return best;
 }
 
 // Blanks cannot show an empty heading. So rows may start with a name that has no heading, as pandas
 // and R print them, and a header with a "#" that has no column, as NumPy writes it.
-void align_with_rows(const TextSource& source, Header& header) {
-  RecordReader reader(source.preview(), ' ');
+void align_with_rows(std::string_view top, Header& header) {
+  RecordReader reader(top, ' ');
   const auto filled = [](const Record& record) {
     return std::ssize(record.cells) - std::ranges::count(record.cells, "");
   };
@@ -103,12 +110,12 @@ char mark_that_makes_whole(std::string_view number) {
 }
 
 // Judged by the numbers at the top of the table. Only "1,024" and its like depend on it.
-char find_decimal_mark(const TextSource& source, const Header& header) {
+char find_decimal_mark(std::string_view top, const Header& header) {
   std::set<char> proven;
   char implied = 0;
   bool has_comma = false;
   const Layout layout(header.record, Needs::kTimings);
-  RecordReader reader(source.preview(), header.separator);
+  RecordReader reader(top, header.separator);
   for (Record record; next_tidy(reader, record);) {
     for (int column = 0; column < kNumColumns && record.line > header.record.line; ++column) {
       const auto& place = layout.places[column];
@@ -161,13 +168,14 @@ Layout::Layout(const Record& header, Needs needs) : width(header.cells.size()) {
   if (!has(kPlacement) && !has(kNodes)) missing = kNodes;
 }
 
-TableReader::TableReader(std::istream& input, Needs needs) : needs_(needs) {
-  TextSource source(input);
-  Header header = find_header(source, needs);
-  if (header.separator == ' ') align_with_rows(source, header);
+TableReader::TableReader(std::istream& input, Needs needs)
+    : needs_(needs), text_(read_text(input)) {
+  const std::string_view top = top_of(text_);
+  Header header = find_header(top, needs);
+  if (header.separator == ' ') align_with_rows(top, header);
   adopt_header(header.record);
-  decimal_mark_ = find_decimal_mark(source, header);
-  records_.emplace(std::move(source), header.separator);
+  decimal_mark_ = find_decimal_mark(top, header);
+  records_.emplace(text_, header.separator);
   read_titles();
 }
 

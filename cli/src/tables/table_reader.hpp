@@ -41,6 +41,8 @@ struct Layout {
 class TableReader {
  public:
   TableReader(std::istream& input, Needs needs);
+  TableReader(const TableReader&) = delete;
+  TableReader& operator=(const TableReader&) = delete;
 
   /// Moves to the next data row. False at the end; throws there if there was no row at all.
   bool next();
@@ -68,6 +70,7 @@ class TableReader {
   [[nodiscard]] bool is_caption() const;
 
   Needs needs_;
+  std::string text_;
   Layout layout_;
   std::optional<RecordReader> records_;
   Record record_;

@@ -1,7 +1,9 @@
 #include "table_records.hpp"
 
+#include <iconv.h>
+
 #include <algorithm>
-#include <string_view>
+#include <array>
 
 #include "limber/base/internal/check.hpp"
 #include "timing_table.hpp"
@@ -11,7 +13,7 @@ namespace {
 
 using namespace std::string_view_literals;
 
-constexpr std::size_t kChunkBytes = std::size_t{1} << 18;  // a whole number of any code unit
+constexpr int kEnd = -1;
 constexpr std::size_t kMaxRecordBytes = std::size_t{1} << 20;
 
 void check_size(std::int64_t bytes) {
@@ -33,19 +35,67 @@ void refuse_other_formats(std::string_view bytes) {
   }
 }
 
-void append_utf8(std::string& text, std::uint32_t code) {
-  if (code > 0xffff || (code >= 0xd800 && code < 0xe000)) code = 0xfffd;  // never part of a number
-  if (code < 0x80) {
-    text += static_cast<char>(code);
-    return;
+std::string read_bytes(std::istream& input) {
+  std::string bytes;
+  // A file that is too large is refused unread. A pipe has no size, and is counted as it comes.
+  std::streambuf& buffer = *input.rdbuf();
+  if (const std::streamoff start = buffer.pubseekoff(0, std::ios::cur, std::ios::in); start >= 0) {
+    const std::streamoff size = buffer.pubseekoff(0, std::ios::end, std::ios::in) - start;
+    check_size(size);
+    bytes.reserve(std::max<std::streamoff>(size, 0));
+    buffer.pubseekpos(start, std::ios::in);
   }
-  if (code < 0x800) {
-    text += static_cast<char>(0xc0 | code >> 6);
-  } else {
-    text += static_cast<char>(0xe0 | code >> 12);
-    text += static_cast<char>(0x80 | (code >> 6 & 0x3f));
+  for (std::array<char, 1 << 16> piece{}; input;) {
+    input.read(piece.data(), piece.size());
+    check_size(std::ssize(bytes) + input.gcount());
+    bytes.append(piece.data(), input.gcount());
   }
-  text += static_cast<char>(0x80 | (code & 0x3f));
+  if (input.bad()) throw Error("the table could not be read to its end");
+  return bytes;
+}
+
+struct Encoding {
+  const char* name;  // as iconv knows it
+  std::size_t unit_bytes;
+  std::string_view mark;
+};
+
+Encoding encoding_of(std::string_view bytes) {
+  for (const Encoding& marked :
+       {Encoding{"UTF-32LE", 4, "\xff\xfe\0\0"sv}, Encoding{"UTF-32BE", 4, "\0\0\xfe\xff"sv},
+        Encoding{"UTF-16LE", 2, "\xff\xfe"}, Encoding{"UTF-16BE", 2, "\xfe\xff"},
+        Encoding{"UTF-8", 1, "\xef\xbb\xbf"}}) {
+    if (bytes.starts_with(marked.mark)) return marked;
+  }
+  // Unmarked UTF-16 shows in the zero half of each ASCII character.
+  const std::size_t sample = std::min<std::size_t>(bytes.size(), 1024);
+  std::size_t zeros[2] = {};
+  for (std::size_t i = 0; i < sample; ++i) zeros[i % 2] += bytes[i] == 0 ? 1 : 0;
+  if (4 * std::max(zeros[0], zeros[1]) <= sample) return {"UTF-8", 1};
+  return {zeros[0] > zeros[1] ? "UTF-16BE" : "UTF-16LE", 2};
+}
+
+// A unit that is no character becomes U+FFFD, since to drop it could join two numbers into one.
+std::string to_utf8(std::string bytes, const Encoding& encoding) {
+  constexpr std::string_view kReplacement = "\ufffd";
+  std::string text(bytes.size() / encoding.unit_bytes * (encoding.unit_bytes + 1), '\0');
+  const iconv_t converter = ::iconv_open("UTF-8", encoding.name);
+  if (reinterpret_cast<std::intptr_t>(converter) == -1) {
+    throw_system_error(fmt::format("convert from {}", encoding.name));
+  }
+  char* in = bytes.data();
+  char* out = text.data();
+  std::size_t unread = bytes.size();
+  std::size_t room = text.size();
+  while (::iconv(converter, &in, &unread, &out, &room) != 0 && unread >= encoding.unit_bytes) {
+    in += encoding.unit_bytes;
+    unread -= encoding.unit_bytes;
+    out += kReplacement.copy(out, room);
+    room -= kReplacement.size();
+  }
+  ::iconv_close(converter);
+  text.resize(text.size() - room);
+  return text;
 }
 
 bool is_blank(int byte) {
@@ -54,102 +104,31 @@ bool is_blank(int byte) {
 
 }  // namespace
 
-TextSource::TextSource(std::istream& input) : input_(&input) {
-  // A file that is too large is refused unread. A pipe has no size, and is counted as it comes.
-  std::streambuf& buffer = *input.rdbuf();
-  if (const std::streamoff start = buffer.pubseekoff(0, std::ios::cur, std::ios::in); start >= 0) {
-    check_size(buffer.pubseekoff(0, std::ios::end, std::ios::in) - start);
-    buffer.pubseekpos(start, std::ios::in);
-  }
-  std::string bytes = read_bytes();
+std::string read_text(std::istream& input) {
+  std::string bytes = read_bytes(input);
   refuse_other_formats(bytes);
-  detect_encoding(bytes);
-  decode(std::move(bytes));
-}
-
-TextSource TextSource::preview() const {
-  TextSource copy = *this;
-  if (input_ != nullptr && !input_->eof()) copy.text_.resize(text_.find_last_of("\r\n") + 1);
-  copy.input_ = nullptr;
-  return copy;
-}
-
-std::string TextSource::read_bytes() {
-  std::string bytes(kChunkBytes, '\0');
-  input_->read(bytes.data(), std::ssize(bytes));
-  if (input_->bad()) throw Error("the table could not be read to its end");
-  bytes.resize(input_->gcount());
-  check_size(bytes_read_ += input_->gcount());
-  return bytes;
-}
-
-void TextSource::detect_encoding(std::string& bytes) {
-  struct Encoding {
-    std::string_view mark;
-    std::size_t unit_bytes;
-    bool big_endian;
-  };
-  for (const Encoding& encoding :
-       {Encoding{"\xff\xfe\0\0"sv, 4, false}, Encoding{"\0\0\xfe\xff"sv, 4, true},
-        Encoding{"\xff\xfe"sv, 2, false}, Encoding{"\xfe\xff"sv, 2, true},
-        Encoding{"\xef\xbb\xbf"sv, 1, false}}) {
-    if (!bytes.starts_with(encoding.mark)) continue;
-    bytes.erase(0, encoding.mark.size());
-    unit_bytes_ = encoding.unit_bytes;
-    big_endian_ = encoding.big_endian;
-    return;
-  }
-  // Unmarked UTF-16 shows in the zero half of each ASCII character.
-  const std::size_t sample = std::min<std::size_t>(bytes.size(), 1024);
-  std::size_t zeros[2] = {};
-  for (std::size_t i = 0; i < sample; ++i) zeros[i % 2] += bytes[i] == 0 ? 1 : 0;
-  if (4 * std::max(zeros[0], zeros[1]) > sample) {
-    unit_bytes_ = 2;
-    big_endian_ = zeros[0] > zeros[1];
-  }
-}
-
-void TextSource::decode(std::string bytes) {
-  position_ = 0;
-  if (unit_bytes_ == 1) {
-    text_ = std::move(bytes);
-    return;
-  }
-  text_.clear();
-  for (std::size_t start = 0; start + unit_bytes_ <= bytes.size(); start += unit_bytes_) {
-    std::uint32_t code = 0;
-    for (std::size_t i = 0; i < unit_bytes_; ++i) {
-      const char byte = bytes[start + (big_endian_ ? i : unit_bytes_ - 1 - i)];
-      code = code << 8 | static_cast<unsigned char>(byte);
-    }
-    append_utf8(text_, code);
-  }
-}
-
-bool TextSource::refill() {
-  if (input_ == nullptr || input_->eof()) return false;
-  decode(read_bytes());
-  return !text_.empty();
+  const Encoding encoding = encoding_of(bytes);
+  bytes.erase(0, encoding.mark.size());
+  if (encoding.unit_bytes == 1) return bytes;
+  return to_utf8(std::move(bytes), encoding);
 }
 
 // The next byte, with every kind of line ending as one '\n'.
 int RecordReader::get() {
-  int byte = source_.get();
-  if (byte == '\r') {
-    if (source_.peek() == '\n') source_.get();
-    byte = '\n';
-  }
-  if (byte == '\n') ++line_;
   ++record_bytes_;
-  return byte;
+  if (rest_.empty()) return kEnd;
+  const unsigned char byte = rest_.front();
+  rest_.remove_prefix(rest_.starts_with("\r\n") ? 2 : 1);
+  if (byte != '\r' && byte != '\n') return byte;
+  ++line_;
+  return '\n';
 }
 
 bool RecordReader::read_quoted(std::string& cell) {
   cell.clear();
-  for (int byte = get(); byte != TextSource::kEnd && record_bytes_ <= kMaxRecordBytes;
-       byte = get()) {
+  for (int byte = get(); byte != kEnd && record_bytes_ <= kMaxRecordBytes; byte = get()) {
     if (byte == '"') {
-      if (source_.peek() != '"') return true;
+      if (!rest_.starts_with('"')) return true;
       get();
     }
     cell += static_cast<char>(byte);
@@ -158,13 +137,13 @@ bool RecordReader::read_quoted(std::string& cell) {
 }
 
 bool RecordReader::next(Record& record) {
-  if (source_.peek() == TextSource::kEnd) return false;
+  if (rest_.empty()) return false;
   record.cells.assign(1, {});
   record.line = line_;
   record.open_quote = false;
   record_bytes_ = 0;
   bool cell_begun = false;
-  for (int byte = get(); byte != '\n' && byte != TextSource::kEnd; byte = get()) {
+  for (int byte = get(); byte != '\n' && byte != kEnd; byte = get()) {
     if (record_bytes_ > kMaxRecordBytes) {
       throw UsageError(fmt::format("line {} is longer than the limit of 1 MiB", record.line));
     }

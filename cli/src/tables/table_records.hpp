@@ -3,43 +3,14 @@
 #include <cstdint>
 #include <istream>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace limber::tables {
 
-/// A stream's text in pieces, with UTF-16 and UTF-32 turned into UTF-8. Other encodings pass as
-/// they are, since they agree on all that a table of numbers needs.
-class TextSource {
- public:
-  explicit TextSource(std::istream& input);
-
-  /// A source of only the text that is buffered now, for looking ahead.
-  [[nodiscard]] TextSource preview() const;
-
-  static constexpr int kEnd = -1;
-  int peek() {
-    return position_ < text_.size() || refill() ? static_cast<unsigned char>(text_[position_])
-                                                : kEnd;
-  }
-  int get() {
-    const int byte = peek();
-    if (byte != kEnd) ++position_;
-    return byte;
-  }
-
- private:
-  std::string read_bytes();
-  void detect_encoding(std::string& bytes);
-  void decode(std::string bytes);
-  bool refill();
-
-  std::istream* input_;
-  std::int64_t bytes_read_ = 0;
-  std::size_t unit_bytes_ = 1;
-  bool big_endian_ = false;
-  std::string text_;
-  std::size_t position_ = 0;
-};
+/// All of a stream's text, with UTF-16 and UTF-32 turned into UTF-8. Other encodings pass as they
+/// are, since they agree on all that a table of numbers needs.
+std::string read_text(std::istream& input);
 
 struct Record {
   std::vector<std::string> cells;
@@ -51,8 +22,8 @@ struct Record {
 /// any run of blanks.
 class RecordReader {
  public:
-  RecordReader(TextSource source, char separator)
-      : source_(std::move(source)), separator_(separator) {}
+  /// The text must outlive the reader.
+  RecordReader(std::string_view text, char separator) : rest_(text), separator_(separator) {}
 
   /// Reads the next record, or returns false at the end of the text.
   bool next(Record& record);
@@ -61,7 +32,7 @@ class RecordReader {
   bool read_quoted(std::string& cell);
   int get();
 
-  TextSource source_;
+  std::string_view rest_;
   char separator_;
   std::int64_t line_ = 1;
   std::size_t record_bytes_ = 0;
