@@ -1,0 +1,1 @@
+limber_add_tests(rooms)
