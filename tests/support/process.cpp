@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <fstream>
 #include <thread>
 
 #include "limber/base/internal/check.hpp"
@@ -32,6 +33,19 @@ std::vector<char*> pointers_to(const Arguments& strings) {
   pointers.push_back(nullptr);
   return pointers;
 }
+
+// Writes a fork's failures down as they happen, since it may be killed before it can exit.
+class FailureWriter : public testing::EmptyTestEventListener {
+ public:
+  explicit FailureWriter(std::filesystem::path file) : file_(std::move(file)) {}
+
+  void OnTestPartResult(const testing::TestPartResult& result) override {
+    if (result.failed()) std::ofstream(file_, std::ios::app) << result;
+  }
+
+ private:
+  std::filesystem::path file_;
+};
 
 }  // namespace
 
@@ -81,6 +95,7 @@ Process::Process(const std::function<int()>& main, const Environment& environmen
   environ = variables.data();
   ::dup2(::open((streams_ / "out").c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600), STDOUT_FILENO);
   ::dup2(::open((streams_ / "err").c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600), STDERR_FILENO);
+  testing::UnitTest::GetInstance()->listeners().Append(new FailureWriter(streams_ / "failures"));
   const testing::TestResult& result =
       *testing::UnitTest::GetInstance()->current_test_info()->result();
   const int earlier_failures = result.total_part_count();
@@ -95,9 +110,12 @@ Process::Process(const std::function<int()>& main, const Environment& environmen
 }
 
 Process::~Process() {
-  if (status_) return;
-  ::kill(-pid_, SIGKILL);
-  ::waitpid(pid_, nullptr, 0);
+  if (!status_) {
+    ::kill(-pid_, SIGKILL);
+    ::waitpid(pid_, nullptr, 0);
+  }
+  const std::string failures = read_file(streams_ / "failures");
+  if (!failures.empty()) ADD_FAILURE() << "in fork " << pid_ << ":\n" << failures;
 }
 
 void Process::signal(int number) const {

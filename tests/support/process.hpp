@@ -34,7 +34,8 @@ class Process {
  public:
   explicit Process(const Arguments& command, const Environment& environment = {});
   /// Forks, and exits with what `main` returns, or with kExpectationFailed if an EXPECT in it
-  /// fails. The test must not have started any thread.
+  /// fails. That fails the test too, even if the fork is killed or never awaited. The test must
+  /// not have started any thread.
   Process(const std::function<int()>& main, const Environment& environment);
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
