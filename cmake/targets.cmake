@@ -39,8 +39,13 @@ function(limber_add_program name)
 endfunction()
 
 # Stands in for tests that cannot be built: it is skipped, or fails with LIMBER_REQUIRE_TOOLS=1.
-function(limber_add_missing_torch_test name what)
+function(limber_add_missing_test name label what)
   add_test(NAME ${name} COMMAND sh -c [[echo "$0" && test "$LIMBER_REQUIRE_TOOLS" != 1 && exit 77]]
-           "needs ${what}: configure with LIMBER_TORCH_PREFIX=$(scripts/torch-env)")
-  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 LABELS torch)
+           "needs ${what}")
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 LABELS ${label})
+endfunction()
+
+function(limber_add_missing_torch_test name what)
+  limber_add_missing_test(${name} torch
+                          "${what}: configure with LIMBER_TORCH_PREFIX=$(scripts/torch-env)")
 endfunction()

@@ -6,6 +6,7 @@
 #include "forge.hpp"
 #include "limber/checkpoint/internal/manifest.hpp"
 #include "memory_file_system.hpp"
+#include "support/tools.hpp"
 
 namespace limber::test {
 namespace {
@@ -294,7 +295,7 @@ TEST_F(Store, ARealFullOrReadOnlyDiskLeavesTheLastCheckpoint) {
                         "mount -t tmpfs -o size=256k tmpfs \"$1\"\n" + script,
                         program("checkpoint_peer"), job.path()});
   };
-  if (on_small_disk("").status != 0) GTEST_SKIP() << "cannot mount in a namespace of its own";
+  LIMBER_NEEDS(on_small_disk("").status == 0, "user namespaces, to mount a disk of its own");
 
   EXPECT_THAT(on_small_disk(R"("$0" "$1" 0 1000 900000 load 100000 load)").out,
               testing::MatchesRegex("saved 1000\n.*step 900000 was not saved.*No space left on "

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "support/process.hpp"
+#include "support/tools.hpp"
 
 namespace limber::test {
 namespace {
@@ -13,9 +14,8 @@ using testing::HasSubstr;
 class FashionMnist : public testing::Test {
  protected:
   void SetUp() override {
-    if (!std::filesystem::exists("/usr/share/datasets/fashion-mnist")) {
-      GTEST_SKIP() << "the package dataset-fashion-mnist is not installed";
-    }
+    LIMBER_NEEDS(std::filesystem::exists("/usr/share/datasets/fashion-mnist"),
+                 "the package dataset-fashion-mnist");
   }
 
   [[nodiscard]] Arguments command(const std::string& job, int replicas,

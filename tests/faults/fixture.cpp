@@ -11,6 +11,7 @@
 
 #include "limber/base/internal/descriptor.hpp"
 #include "limber/checkpoint/internal/survey.hpp"
+#include "support/tools.hpp"
 
 namespace {
 
@@ -98,7 +99,7 @@ void in_namespaces(const std::function<void()>& body) {
       },
       {});
   const int status = fork.wait(2 * kPatience);
-  if (status == kNoNamespaces) GTEST_SKIP() << "this process may not create user namespaces";
+  LIMBER_NEEDS(status != kNoNamespaces, "user namespaces");
   EXPECT_EQ(status, 0) << fork.out() << fork.err();
 }
 

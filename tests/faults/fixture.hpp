@@ -34,7 +34,7 @@ void await_frozen(const Process& process);
 /// Runs `action` before each later fsync of this process, to stand for a slow or fatal disk.
 void before_each_sync(std::function<void()> action);
 
-/// Runs `body` in a fork with user, mount and network namespaces of its own, or skips the test.
+/// Runs `body` in a fork with user, mount and network namespaces of its own, which the test needs.
 void in_namespaces(const std::function<void()>& body);
 
 class Faults : public testing::Test {

@@ -1,6 +1,5 @@
 if(NOT TARGET limber_cuda_headers)
-  add_test(NAME Gpu.Skipped COMMAND ${CMAKE_COMMAND} -E echo "skipped: built without CUDA")
-  set_tests_properties(Gpu.Skipped PROPERTIES SKIP_REGULAR_EXPRESSION skipped LABELS gpu)
+  limber_add_missing_test(Gpu.IsBuilt gpu "the CUDA toolkit and nccl.h")
   return()
 endif()
 

@@ -4,12 +4,14 @@
 
 #include "cuda/nccl_api.hpp"
 #include "fixture.hpp"
+#include "support/tools.hpp"
 
 namespace limber::test {
 namespace {
 
 TEST(Libraries, TheToolkitsDriverStubHasEveryCall) {
-  if (!std::filesystem::exists(LIMBER_DRIVER_STUB)) GTEST_SKIP() << "the toolkit has no stub";
+  LIMBER_NEEDS(std::filesystem::exists(LIMBER_DRIVER_STUB),
+               "the CUDA toolkit's stub of the driver");
   Process process(
       [] {
         EXPECT_NE(dlopen(LIMBER_DRIVER_STUB, RTLD_NOW), nullptr);
@@ -29,7 +31,7 @@ TEST(Libraries, NcclHasEveryCall) {
         return 0;
       },
       {});
-  if (process.wait() == kAbsent) GTEST_SKIP() << "libnccl.so.2 is not on the loader's path";
+  LIMBER_NEEDS(process.wait() != kAbsent, "libnccl.so.2 on the loader's path");
   EXPECT_EQ(process.wait(), 0) << process.out() << process.err();
 }
 
@@ -39,8 +41,7 @@ class Example : public GpuTest {
 };
 
 TEST_F(Example, LearnsWithCublasOnDevice) {
-  if (!std::filesystem::exists(program("cublas_regression")))
-    GTEST_SKIP() << "the example is not built";
+  LIMBER_NEEDS(std::filesystem::exists(program("cublas_regression")), "the examples, and cuBLAS");
   const Outcome outcome =
       run_command({program("cublas_regression")}, {{"LIMBER_DIR", directory()}});
   ASSERT_EQ(outcome.status, 0) << outcome.err;
@@ -50,7 +51,7 @@ TEST_F(Example, LearnsWithCublasOnDevice) {
 }
 
 TEST(Benchmarks, RunOnTheStandIn) {
-  if (!std::filesystem::exists(program("gpu_bench"))) GTEST_SKIP() << "benchmarks are not built";
+  LIMBER_NEEDS(std::filesystem::exists(program("gpu_bench")), "LIMBER_BUILD_BENCHMARKS=ON");
   for (const auto& [name, replicas] : {std::pair("gpu_bench", 2), std::pair("pass_bench", 1)}) {
     const Scratch scratch;
     Cluster cluster(replicas, scratch / "job", {program(name), "--tiny"},

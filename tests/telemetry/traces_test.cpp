@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "limber/metrics/internal/nvtx.hpp"
+#include "support/tools.hpp"
 #include "telemetry/fixture.hpp"
 
 extern "C" int __real_rename(const char* from, const char* to);
@@ -229,8 +230,8 @@ TEST_F(Traces, AreNvtxRangesTooAndAWindowGatesTheProfiler) {
   if (!Nvtx::built()) {
     ASSERT_TRUE(launch(1, 2, trainer, attached));
     EXPECT_THAT(output, HasSubstr("trace.nsight is true, but must be false"));
-    GTEST_SKIP() << "the ranges need the CUDA toolkit's headers";
   }
+  LIMBER_NEEDS(Nvtx::built(), "the CUDA toolkit's headers");
   ASSERT_TRUE(launch(1, 0, trainer, attached));
   EXPECT_THAT(output, HasSubstr(") start (ProfilerStep#2 (data wait <fetch > ) (micro-batch <own > "
                                 ") (reduce ) (update ) ) stop (ProfilerStep#3 "));

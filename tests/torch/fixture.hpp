@@ -18,9 +18,8 @@ class TorchTest : public ClusterTest {
   explicit TorchTest(Backend backend) : backend_(backend) {}
 
   void SetUp() override {
-    if (backend_ == Backend::kStandIn && !exists(torch_stand_in())) {
-      GTEST_SKIP() << "the stand-in needs the CUDA toolkit, and a LibTorch without CUDA";
-    }
+    LIMBER_NEEDS(backend_ != Backend::kStandIn || exists(torch_stand_in()),
+                 "the CUDA toolkit, and a LibTorch without CUDA");
     if (backend_ != Backend::kDevice) return;
     gpus_ = Process([] { return int{at::detail::getCUDAHooks().deviceCount()}; }, {}).wait();
     if (gpus_ == 0) GTEST_SKIP() << "this LibTorch has no CUDA, or this machine no GPU";
