@@ -208,6 +208,7 @@ TEST_F(Supervision, GivesUpOnlyOnAJobThatMakesNoProgress) {
 
   const Outcome advancing = run_command(
       run(1, "exec \"$0\" advance", {"--max-restarts", "3", "--max-stalled-restarts", "1"}));
+  EXPECT_EQ(advancing.status, 75);
   EXPECT_EQ(count_of(advancing.err, "started"), 4);
 }
 

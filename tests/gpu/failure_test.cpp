@@ -288,7 +288,9 @@ TEST_F(StandInGpu, SaysWhyAGpuCannotBeUsed) {
       return run(make_gradients);
     });
     EXPECT_EQ(cluster[0].wait(), status) << cluster.output();
-    for (int rank = 1; rank < replicas; ++rank) EXPECT_GT(cluster[rank].wait(), 0);
+    for (int rank = 1; rank < replicas; ++rank) {
+      EXPECT_THAT(cluster[rank].wait(), AnyOf(status, exit_code::kRestart)) << cluster.output();
+    }
     return cluster[0].err();
   };
   EXPECT_THAT(refusal(1, 2, [] { stand_in().devices = 0; }),

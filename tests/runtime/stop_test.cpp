@@ -176,12 +176,13 @@ TEST_F(Stops, EachSampleCountsOnceForRandomSizesBatchesAndReplicas) {
       const int replicas = from_1_to(4);
       const LedgerOptions stopping =
           signalled(options, from_1_to(replicas) - 1, Place::kBackward, from_1_to(12));
+      Cluster cluster(replicas, directory(), [&](int /*rank*/) {
+        return run([&](Job& job) { train_ledger(job, stopping); });
+      });
       // The job may well finish before the signal.
-      if (launch(replicas, 143, stopping)) {
-        ++stops;
-      } else {
-        ASSERT_THAT(output, HasSubstr("weights_hash")) << "trial " << trial;
-      }
+      const int status = cluster[0].wait() == 0 ? 0 : 143;
+      ASSERT_TRUE(cluster.all_exit_with(status)) << "trial " << trial;
+      if (status == 143) ++stops;
     }
     ASSERT_TRUE(launch(from_1_to(4), 0, options));
     EXPECT_THAT(output,
