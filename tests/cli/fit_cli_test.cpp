@@ -239,6 +239,7 @@ class ReferenceData : public FitCli {
 TEST_F(ReferenceData, EveryFormGivesTheFitOfTheCleanFileOrIsRefused) {
   const Outcome clean = limber({"fit", data_ / "profile-forms/clean.csv"});
   ASSERT_EQ(clean.status, 0) << clean.err;
+  ASSERT_FALSE(fs::is_empty(data_ / "profile-forms/same"));
   for (const auto& entry : fs::directory_iterator(data_ / "profile-forms/same")) {
     EXPECT_EQ(limber({"fit", entry.path()}).out, clean.out) << entry;
   }
@@ -253,13 +254,16 @@ TEST_F(ReferenceData, EveryFormGivesTheFitOfTheCleanFileOrIsRefused) {
 }
 
 TEST_F(ReferenceData, TheDefaultModelBeatsPolluxOnAllocationsLeftOut) {
+  int workloads = 0;
   for (const auto& entry : fs::directory_iterator(data_ / "pollux-traces")) {
     if (!entry.is_directory()) continue;
+    ++workloads;
     const json ours = fit_workload(entry.path(), "default")["left_out"];
     const double pollux_error = fit_workload(entry.path(), "pollux")["left_out"]["mean_error"];
     EXPECT_LT(ours["mean_error"], std::min(0.095, 0.85 * pollux_error)) << entry;
     EXPECT_NEAR(ours["coverage"], 0.9, 0.05) << entry;
   }
+  EXPECT_GT(workloads, 0);
 }
 
 TEST_F(ReferenceData, PolluxFindsBertsCostWithinANode) {

@@ -157,6 +157,7 @@ TEST(Controller, ExploresAtMostTwiceWhenItStartsOnAFlatOptimum) {
     world.limits.min_batch_size = 256;
     Simulation job(world, seed);
     job.run(2000);
+    ASSERT_FALSE(job.changes.empty());
     EXPECT_LE(job.changes.size(), 4);
     EXPECT_LT(job.changes.back().step, 200);
   }

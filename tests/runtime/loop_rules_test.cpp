@@ -100,6 +100,7 @@ TEST_F(Rules, GradientsAreZeroedOnAdvanceUnlessThatIsTurnedOff) {
       std::ranges::fill(zeroed.span(), 1);
       EXPECT_EQ(step.reduce(zeroed, kept), step.is_last());
     }
+    EXPECT_EQ(job.steps(), 3);
   }));
 }
 

@@ -93,10 +93,12 @@ TEST_F(Loader, ABillionSamplesNeedNoMemory) {
     const auto before = peak_kib();
     const Indices data{1'000'000'000};
     DataLoader train(job, "train", data, {.batch_size = 64});
+    std::int64_t largest = 0;
     for (auto& step : train) {
-      EXPECT_GT(std::ranges::max(step.indices()), 100'000'000);
+      largest = std::ranges::max(step.indices());
       break;
     }
+    EXPECT_GT(largest, 100'000'000);
     EXPECT_LT(peak_kib() - before, 30'000);  // one bit a sample would be 122,000
   }));
 }
