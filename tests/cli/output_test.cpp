@@ -18,10 +18,13 @@ TEST_F(Output, MarksEverythingButRank0sStandardOutput) {
 }
 
 TEST_F(Output, PassesRank0sBytesAndInputUnchanged) {
-  const std::string bytes = std::string("nul\0\r\n\xff", 7) + std::string(3'000'000, 'x') + "\nend";
+  std::string bytes("nul\0\r\n\xff", 7);
+  while (bytes.size() < 3'000'000) bytes += std::to_string(bytes.size());  // no two pieces alike
+  bytes += "\nend";
   write_file(job / "input", bytes);
   const Outcome outcome =
       run_command(in_shell("exec \"$@\" < \"$INPUT\"", run(2, "cat")), {{"INPUT", job / "input"}});
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
   EXPECT_TRUE(outcome.out == bytes);
 }
 

@@ -59,7 +59,9 @@ TEST(Broadcast, HasNoSizeLimitUnlikeAllreduce) {
   EXPECT_TRUE(on_ranks(3, [](ControlPlane& plane) {
     Group& group = plane.group();
     for (const std::size_t size : {std::size_t{1} << 20, (std::size_t{9} << 20) + 1}) {
-      const std::string sent = std::string(size - 1, 'a') + 'z';
+      std::string sent;
+      while (sent.size() < size) sent += std::to_string(sent.size());  // no two pieces alike
+      sent.resize(size);
       EXPECT_TRUE(group.broadcast(group.rank() == 1 ? sent : "", 1) == sent);
     }
     EXPECT_THROW((void)group.allreduce(std::vector<char>(9 << 20)), UsageError);

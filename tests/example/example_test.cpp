@@ -95,11 +95,17 @@ TEST_F(FashionMnist, RefusesBadArgumentsAndData) {
 
 TEST(StreamExample, LearnsAFilesMeanByte) {
   const Scratch scratch;
-  write_file(scratch / "data", std::string(20001, 'd'));
+  // Reading the start again, or one replica's part of each batch, gives a mean other than 100.
+  // The file is long enough to learn it even at the largest batch.
+  std::string bytes = std::string(1000, '\0') + std::string(1000, '\xc8');
+  while (bytes.size() < 200'001) bytes += static_cast<char>(30 + 20 * (bytes.size() % 8));
+  write_file(scratch / "data", bytes);
   const Outcome outcome = run_command({program("limber"), "run", "-n", "3", "--dir",
                                        scratch / "job", "--", program("stream"), scratch / "data"});
   EXPECT_EQ(outcome.status, 0) << outcome.err;
-  EXPECT_EQ(outcome.out, "20001 bytes, mean 100.0\n");
+  const std::string label = "200001 bytes, mean ";
+  ASSERT_THAT(outcome.out, testing::StartsWith(label));
+  EXPECT_NEAR(std::stod(outcome.out.substr(label.size())), 100, 1);
 }
 
 }  // namespace
