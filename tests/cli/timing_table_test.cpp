@@ -107,11 +107,11 @@ TEST(TimingTable, ReadsWideEncodingsOfAnyLength) {
 
 TEST(TimingTable, ReadsPastALoneSurrogateButNeverDropsItFromANumber) {
   const std::u32string top = U"\ufeffnote,nodes,replicas,local_bsz,step_time,sync_time\n";
-  const std::u32string last = U",2,8,1024,1.457,0.035\n";
   for (const char32_t half : {0xd83d, 0xde00}) {
     for (const int bytes : {2, 4}) {
       for (const bool big_endian : {false, true}) {
-        const std::u32string in_notes = top + half + U",1,1,32,0.0248,0\n" + half + last;
+        const std::u32string in_notes =
+            top + half + U",1,1,32,0.0248,0\n" + half + U",2,8,1024,1.457,0.035\n";
         EXPECT_EQ(read(widened(in_notes, bytes, big_endian)), kExpected);
         expect_refused(widened(top + U",1,1,3" + half + U"2,0.0248,0\n", bytes, big_endian),
                        R"(line 2: local_bsz is "3\xef\xbf\xbd2")");
