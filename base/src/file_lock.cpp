@@ -4,11 +4,13 @@
 #include <sys/file.h>
 
 #include "limber/base/internal/check.hpp"
+#include "limber/base/internal/keep_from_children.hpp"
 
 namespace limber {
 namespace {
 
 FileLock::State lock(const Descriptor& file, FileLock::Mode mode) {
+  keep_from_children(file.get());  // a fork would share the lock
   const int kind = mode == FileLock::Mode::kShared ? LOCK_SH : LOCK_EX;
   if (::flock(file.get(), kind | LOCK_NB) == 0) return FileLock::State::kFree;
   return errno == EWOULDBLOCK ? FileLock::State::kHeld : FileLock::State::kUnknown;

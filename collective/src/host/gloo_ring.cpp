@@ -1,6 +1,5 @@
 #include "gloo_ring.hpp"
 
-#include <fcntl.h>
 #include <fmt/core.h>
 #include <gloo/allreduce.h>
 #include <gloo/context.h>
@@ -18,6 +17,7 @@
 #include <map>
 
 #include "control/stall_detector.hpp"
+#include "limber/base/internal/keep_from_children.hpp"
 
 namespace limber {
 namespace {
@@ -146,8 +146,7 @@ GlooRing::GlooRing(ControlPlane& plane, const std::vector<int>& members) : plane
     }
   });
   links_ = context_->links(members);
-  // A program that the trainer starts must not keep a dead rank's links open.
-  for (const Link& link : links_) ::fcntl(link.socket, F_SETFD, FD_CLOEXEC);
+  for (const Link& link : links_) keep_from_children(link.socket);
 }
 
 GlooRing::~GlooRing() {

@@ -10,6 +10,7 @@
 #include <set>
 
 #include "limber/base/internal/check.hpp"
+#include "limber/base/internal/keep_from_children.hpp"
 #include "link/handshake.hpp"
 
 namespace limber {
@@ -118,6 +119,7 @@ MemoryDomain::MemoryDomain(ControlPlane& plane, bool enabled, const Logger& log)
   } else {
     sockets_.push_back(std::move(socket));
   }
+  for (const Descriptor& each : sockets_) keep_from_children(each.get());
 
   const std::vector<std::string> verdicts = plane.allgather(tag, working ? "yes" : "");
   std::set<int> split_nodes;

@@ -1,6 +1,5 @@
 #include "transport.hpp"
 
-#include <fcntl.h>
 #include <fmt/core.h>
 
 #include <array>
@@ -18,6 +17,7 @@
 #include <boost/asio/steady_timer.hpp>
 
 #include "handshake.hpp"
+#include "limber/base/internal/keep_from_children.hpp"
 
 namespace limber {
 namespace {
@@ -55,11 +55,6 @@ struct Link {
   bool heard = false;
 };
 using LinkPtr = std::shared_ptr<Link>;
-
-// A program that the trainer starts must not keep a dead rank's links open.
-void close_on_exec(int fd) {
-  ::fcntl(fd, F_SETFD, FD_CLOEXEC);
-}
 
 // A listener answers a wrong proof by hanging up.
 std::string why_closed(const Link& link, error_code error) {
@@ -116,7 +111,7 @@ struct Transport::Impl {
   void begin(const LinkPtr& link) {
     error_code ignored;
     std::ignore = link->socket.set_option(tcp::no_delay(true), ignored);
-    close_on_exec(link->socket.native_handle());
+    keep_from_children(link->socket.native_handle());
     enqueue(link, link->handshake.opening());
     read(link);
   }
@@ -218,7 +213,7 @@ std::uint16_t Transport::listen(const std::string& address, std::uint16_t port,
   try {
     const auto acceptor = std::make_shared<tcp::acceptor>(
         impl_->io, tcp::endpoint(asio::ip::make_address(address), port));
-    close_on_exec(acceptor->native_handle());
+    keep_from_children(acceptor->native_handle());
     impl_->acceptors.push_back(acceptor);
     impl_->accept(acceptor, secret);
     return acceptor->local_endpoint().port();

@@ -88,6 +88,11 @@ int run_group(Process& process, const std::function<void(Job&)>& trainer) {
   return code;
 }
 
+int leave(const Process& process, int code) {
+  if (code == exit_code::kStopped) answer_stop_signals();
+  return exit_code_under(process.supervisor, code);
+}
+
 }  // namespace
 
 int run(const std::function<void(Job&)>& trainer) {
@@ -103,10 +108,10 @@ int run(const Settings& settings, const std::function<void(Job&)>& trainer) {
     process.launch = with_settings(read_launch(variables), process.settings);
     log = logger_for(process.launch, process.settings);
     process.supervisor = read_supervisor(variables);
-    return exit_code_under(process.supervisor, run_group(process, trainer));
+    return leave(process, run_group(process, trainer));
   } catch (const std::exception& error) {
     log.error("{}", error.what());
-    return exit_code_under(process.supervisor, exit_code_of(error));
+    return leave(process, exit_code_of(error));
   }
 }
 

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <array>
-#include <csignal>
+#include <cstdint>
 
 namespace limber {
 
-/// While it lives, SIGTERM, SIGUSR1 and SIGINT only set a flag, a second SIGINT ends the process,
-/// and SIGPIPE is ignored.
+/// While it lives, SIGTERM, SIGUSR1 and SIGINT only ask for a stop, a second SIGINT ends the
+/// process, and SIGPIPE does nothing. Child processes treat all four as if it did not exist.
 class SignalScope {
  public:
   SignalScope();
@@ -15,10 +14,13 @@ class SignalScope {
   ~SignalScope();
 
  private:
-  static constexpr std::array kSignals{SIGTERM, SIGUSR1, SIGINT, SIGPIPE};
-  std::array<struct sigaction, kSignals.size()> previous_{};
+  std::uint32_t answered_before_;
 };
 
+/// Whether a signal has come that no stop has answered, perhaps before this scope began.
 bool stop_signalled();
+
+/// The job has stopped, so the signals so far do not concern the process's next one.
+void answer_stop_signals();
 
 }  // namespace limber
