@@ -8,6 +8,7 @@
 
 #include "control/stall_detector.hpp"
 #include "gloo_ring.hpp"
+#include "memory_check.hpp"
 #include "node_exchange.hpp"
 #include "shared_memory.hpp"
 #include "weighted_sum.hpp"
@@ -27,6 +28,10 @@ constexpr std::size_t kTrailerFloats = sizeof(Trailer) / sizeof(float);
 
 std::size_t round_up(std::size_t value, std::size_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
+}
+
+std::string creation_tag(std::size_t size) {
+  return fmt::format("the creation of {} gradients", size);
 }
 
 float fraction(double part, double whole) {
@@ -52,11 +57,13 @@ struct Reducer::Impl {
 class Reducer::Buffer final : public GradientBuffer {
  public:
   Buffer(Impl& reducer, std::size_t size)
-      : reducer_(reducer), size_(size), id_(++reducer.buffers_made) {
+      : reducer_(reducer),
+        memory_check_(reducer.plane, creation_tag(size), size),
+        size_(size),
+        id_(++reducer.buffers_made) {
     const std::size_t members = reducer.domain.size();
     const std::size_t stride = round_up(size + kTrailerFloats, kPageFloats);
-    memory_ = reducer.domain.map_shared(fmt::format("the creation of {} gradients", size),
-                                        members * stride * sizeof(float));
+    memory_ = reducer.domain.map_shared(creation_tag(size), members * stride * sizeof(float));
     for (std::size_t member = 0; member < members; ++member) {
       members_.push_back(reinterpret_cast<float*>(memory_.get()) + member * stride);
     }
@@ -77,6 +84,7 @@ class Reducer::Buffer final : public GradientBuffer {
   void zero() override { std::fill_n(own_, size_, 0.0F); }
 
   void accumulate(double weight) override {
+    memory_check_.require_room_to_accumulate();
     if (weight <= 0) return;
     if (!accumulator_) accumulator_ = map_private(size_ * sizeof(float));
     merge(weight, accumulated());
@@ -208,6 +216,7 @@ class Reducer::Buffer final : public GradientBuffer {
   }
 
   Impl& reducer_;
+  MemoryCheck memory_check_;
   std::size_t size_;
   std::uint32_t id_;
   Mapping memory_;
