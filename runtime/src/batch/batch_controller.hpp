@@ -27,6 +27,7 @@ class BatchController {
 
   /// A decision that is ready, once. None follows until observe() has seen it in effect.
   std::optional<Decision> take_decision();
+  [[nodiscard]] bool is_thinking() const { return thought_.valid(); }
 
  private:
   Situation situation(Split current);

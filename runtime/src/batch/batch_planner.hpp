@@ -31,6 +31,8 @@ class BatchPlanner {
 
   /// On rank 0, a change that the controller wants.
   std::optional<Split> take_proposal();
+  /// Whether one can come without a further step.
+  [[nodiscard]] bool may_propose() const { return controller_ && controller_->is_thinking(); }
   /// On every rank at the same step: the change takes effect a few steps on.
   void announce(Split split);
   /// Before each step. Returns whether the plan has just changed.

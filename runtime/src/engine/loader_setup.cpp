@@ -2,7 +2,6 @@
 
 #include "common/agreement.hpp"
 #include "common/names.hpp"
-#include "engine/step_engine.hpp"
 #include "limber/base/internal/check.hpp"
 
 namespace limber {
@@ -56,10 +55,8 @@ LoaderRecord& set_up_loader(const JobContext& job, const Participants& participa
                             const std::string& name, const LoaderOptions& options,
                             std::optional<std::int64_t> dataset_size) {
   Checks checks(job, name);
-  participants.for_each_loader([&](std::int64_t /*id*/, const StepEngine& other) {
-    require(other.name() != name, "a loader's name", fmt::format("\"{}\"", name),
-            "differ from those of the other training loaders");
-  });
+  require(!participants.has_loader(name), "a loader's name", fmt::format("\"{}\"", name),
+          "differ from those of the other training loaders");
   const std::int64_t initial = options.batch_size;
   const std::int64_t largest = options.max_batch_size.value_or(initial);
   const std::int64_t reference = options.reference_batch_size.value_or(initial);

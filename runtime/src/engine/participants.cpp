@@ -1,5 +1,7 @@
 #include "engine/participants.hpp"
 
+#include "engine/step_engine.hpp"
+
 namespace limber {
 namespace {
 
@@ -23,10 +25,29 @@ void Participants::add(const std::shared_ptr<StepCompanion>& companion) {
   append(companions_, companion);
 }
 
-void Participants::add(const std::shared_ptr<StepEngine>& loader) {
+void Participants::add(const std::string& name, const std::shared_ptr<StepEngine>& loader) {
   const std::int64_t id = loaders_.empty() ? 1 : loaders_.rbegin()->first + 1;
-  std::erase_if(loaders_, [](const auto& entry) { return entry.second.expired(); });
+  loaders_.erase(std::exchange(loader_ids_[name], id));
   loaders_[id] = loader;
+}
+
+bool Participants::has_loader(const std::string& name) const {
+  const auto found = loader_ids_.find(name);
+  return found != loader_ids_.end() && loader(found->second) != nullptr;
+}
+
+std::shared_ptr<StepEngine> Participants::loader(std::int64_t id) const {
+  const auto found = loaders_.find(id);
+  return found == loaders_.end() ? nullptr : found->second.lock();
+}
+
+void Participants::for_each_busy_loader(
+    const std::function<void(std::int64_t id, StepEngine&)>& action) {
+  std::erase_if(busy_ids_, [this](std::int64_t id) {
+    const auto each = loader(id);
+    return !each || !each->busy();
+  });
+  for (const std::int64_t id : busy_ids_) action(id, *loader(id));
 }
 
 std::uint64_t Participants::gradient_bytes() const {

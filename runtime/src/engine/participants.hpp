@@ -1,8 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "limber/runtime/gradients.hpp"
@@ -27,7 +30,7 @@ class Participants {
 
   void add(const std::shared_ptr<GradientsCore>& gradients);
   void add(const std::shared_ptr<StepCompanion>& companion);
-  void add(const std::shared_ptr<StepEngine>& loader);
+  void add(const std::string& name, const std::shared_ptr<StepEngine>& loader);
 
   template <class Action>
   void for_each_gradients(const Action& action) const {
@@ -39,13 +42,14 @@ class Participants {
     for_each_alive(companions_, action);
   }
 
-  /// Ids count from 1, and are the same on all ranks.
-  template <class Action>
-  void for_each_loader(const Action& action) const {
-    for (const auto& [id, handle] : loaders_) {
-      if (const auto loader = handle.lock()) action(id, *loader);
-    }
-  }
+  [[nodiscard]] bool has_loader(const std::string& name) const;
+  /// Null if it has ended. Ids count from 1, and are the same on all ranks.
+  [[nodiscard]] std::shared_ptr<StepEngine> loader(std::int64_t id) const;
+
+  /// A job may have thousands of loaders, so passes and votes look only at those that are
+  /// StepEngine::busy(). A loader says when it becomes so.
+  void note_busy(const std::string& name) { busy_ids_.insert(loader_ids_.at(name)); }
+  void for_each_busy_loader(const std::function<void(std::int64_t id, StepEngine&)>& action);
 
   [[nodiscard]] std::uint64_t gradient_bytes() const;
   /// That of the oldest Gradients on the GPU.
@@ -67,6 +71,8 @@ class Participants {
   std::vector<std::weak_ptr<GradientsCore>> gradients_;
   std::vector<std::weak_ptr<StepCompanion>> companions_;
   std::map<std::int64_t, std::weak_ptr<StepEngine>> loaders_;
+  std::map<std::string, std::int64_t> loader_ids_;  // of the latest of each name
+  std::set<std::int64_t> busy_ids_;
 };
 
 }  // namespace limber

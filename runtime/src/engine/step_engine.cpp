@@ -17,7 +17,7 @@ std::shared_ptr<StepEngine> StepEngine::create(JobCore& core, const std::string&
   core.stops.check_alive();
   auto engine = std::make_shared<StepEngine>(
       core, name, options, set_up_loader(core.job, core.participants, name, options, dataset_size));
-  core.participants.add(engine);
+  core.participants.add(name, engine);
   return engine;
 }
 
@@ -59,13 +59,14 @@ bool StepEngine::open_pass() {
     if (state_.dataset_size) refuse_inside_another_pass();
     pass_replayed_ = !core_.position.begin_pass(name_);
     pass_place_ = core_.position.place();
+    core_.participants.note_busy(name_);
   }
   return !pass_replayed_;
 }
 
 // After a restart the outer pass goes on in its middle, and the inner ones could not be told apart.
 void StepEngine::refuse_inside_another_pass() const {
-  core_.participants.for_each_loader([this](std::int64_t /*id*/, const StepEngine& other) {
+  core_.participants.for_each_busy_loader([this](std::int64_t /*id*/, const StepEngine& other) {
     if (other.pass_place_ != core_.position.place()) return;
     throw UsageError(fmt::format("loader \"{}\" began a pass before that of loader \"{}\" ended",
                                  name_, other.name_));
@@ -101,11 +102,12 @@ void StepEngine::plan_step(std::int64_t samples) {
   noise_ = state_.noise;
   micro_number_ = 0;
 
-  const bool untried =
-      core_.memory_guard.begin_step(name_, layout_.split.local_bsz(layout_.replicas));
+  const std::int64_t local_bsz = layout_.split.local_bsz(layout_.replicas);
+  const bool untried = core_.memory_guard.is_untried(name_, local_bsz);
   // A launch that runs out of memory saves nothing.
   if (untried && core_.job.record.step > 0) core_.checkpointer.cover(core_.job.record.step);
   core_.states.copy_for_rollback();
+  core_.memory_guard.begin_step(name_, local_bsz);
   core_.timer.set_disturbed(untried);
   start_timing(step_began_);
   begin_micro_batch();
@@ -189,6 +191,7 @@ bool StepEngine::reduce(std::span<Gradients* const> gradients) {
   reduced_at_ = Clock::now();
   core_.telemetry.enter(Activity::kUpdate, reduced_at_);
   core_.timer.profiler().add_sync_time(seconds_between(began, reduced_at_));
+  core_.memory_guard.complete_micro_batches();
   updates_ = conclude(sum);
   enter(Stage::kUpdating);
   return updates_;
@@ -274,7 +277,6 @@ void StepEngine::commit() {
 
   enter(Stage::kCommitted);
   warmed_up_ = true;
-  core_.memory_guard.complete_step();
   core_.stops.note_step_time(seconds_between(step_began_, now));
   planner_.observe(now);
   core_.hints.observe(record.profile, state_, now);

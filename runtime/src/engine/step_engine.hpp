@@ -29,6 +29,7 @@ class StepEngine {
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] const LoaderRecord& state() const { return state_; }
   [[nodiscard]] BatchPlanner& planner() { return planner_; }
+  [[nodiscard]] bool busy() const { return pass_place_ || planner_.may_propose(); }
 
   /// Opens a pass unless one is open. False if it ended before a restart.
   bool open_pass();

@@ -91,7 +91,7 @@ Vote StopPoints::cast() {
         std::exchange(process_.checkpoint_requested, std::nullopt).value_or(-1);
     return vote;
   }
-  participants_.for_each_loader([&fields = vote.fields](std::int64_t id, StepEngine& loader) {
+  participants_.for_each_busy_loader([&fields = vote.fields](std::int64_t id, StepEngine& loader) {
     if (const auto split =
             fields.loader_id == 0 ? loader.planner().take_proposal() : std::nullopt) {
       fields.loader_id = id;
@@ -106,9 +106,8 @@ void StopPoints::obey(const Vote& result) {
     job_.record.finish_reason = result.finish_reason;
     job_.job_log.info("finishing at step {}: {}", job_.record.step, result.finish_reason);
   }
-  participants_.for_each_loader([&](std::int64_t id, StepEngine& loader) {
-    if (id == result.fields.loader_id) loader.planner().announce(result.fields.split);
-  });
+  if (const auto loader = participants_.loader(result.fields.loader_id))
+    loader->planner().announce(result.fields.split);
   if (result.fields.stop != 0) stop();
   checkpointer_.cover(result.fields.checkpoint_step);
 }
