@@ -109,6 +109,7 @@ TEST_F(ManyLoaders, CostAPassNeitherAVisitNorATrialEach) {
     Gradients gradients(job, 1);
     Blank blank;
     std::vector<std::unique_ptr<DataLoader<Blank>>> shards;
+    shards.reserve(100);
     for (int shard = 0; shard < 100; ++shard) {
       shards.push_back(std::make_unique<DataLoader<Blank>>(job, fmt::format("shard{}", shard),
                                                            blank, LoaderOptions{.batch_size = 8}));
