@@ -65,7 +65,7 @@ class BackgroundSaver::Writer {
   }
 
   /// The step that is still being written once patience has run out, if any.
-  std::optional<std::int64_t> await_idle(Patience patience) {
+  std::optional<std::int64_t> await_idle(Patience& patience) {
     std::unique_lock lock(mutex_);
     if (patience.wait(changed_, lock, [this] { return !busy_; })) return std::nullopt;
     return step_;
@@ -129,7 +129,8 @@ BackgroundSaver::BackgroundSaver(CheckpointStore store, Seconds timeout, Logger 
       thread_([writer = writer_] { writer->write_until_closed(); }) {}
 
 BackgroundSaver::~BackgroundSaver() {
-  const auto stuck = writer_->await_idle({timed_out_ ? Seconds(0) : timeout_});
+  Patience patience{timed_out_ ? Seconds(0) : timeout_};
+  const auto stuck = writer_->await_idle(patience);
   writer_->close();
   if (!stuck) {
     thread_.join();
@@ -148,26 +149,37 @@ void BackgroundSaver::submit(std::shared_ptr<const Snapshot> snapshot) {
   writer_->enqueue({std::move(snapshot)});
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): callers hand the snapshot over
 void BackgroundSaver::save(std::shared_ptr<const Snapshot> snapshot, const Producer& more) {
-  const auto pipe = std::make_shared<PiecePipe>();
   Patience patience{timeout_};
-  writer_->enqueue({std::move(snapshot), pipe});
-  try {
-    // Once the disk has failed or is too slow, the pipe drops the rest.
-    if (more) more([&](const auto& name, auto bytes) { pipe->put(name, bytes, patience); });
-  } catch (...) {
-    pipe->abandon();
-    throw;
+  const auto attempt = [&] {
+    const auto pipe = std::make_shared<PiecePipe>();
+    writer_->enqueue({snapshot, pipe});
+    try {
+      // Once the disk has failed or is too slow, the pipe drops the rest.
+      if (more) more([&](const auto& name, auto bytes) { pipe->put(name, bytes, patience); });
+    } catch (...) {
+      pipe->abandon();
+      throw;
+    }
+    pipe->finish();
+    const auto stuck = writer_->await_idle(patience);
+    timed_out_ = stuck.has_value();
+    if (stuck) throw Error(describe_timeout(*stuck, timeout_));
+    if (const auto failure = writer_->take_failure()) std::rethrow_exception(failure);
+  };
+  while (true) {
+    try {
+      return attempt();
+    } catch (const StreamAgain& error) {
+      logger_.debug("{}; trying again", error.what());
+    }
   }
-  pipe->finish();
-  const auto stuck = writer_->await_idle(patience);
-  timed_out_ = stuck.has_value();
-  if (stuck) throw Error(describe_timeout(*stuck, timeout_));
-  if (const auto failure = writer_->take_failure()) std::rethrow_exception(failure);
 }
 
 void BackgroundSaver::flush() {
-  const auto stuck = writer_->await_idle({timeout_});
+  Patience patience{timeout_};
+  const auto stuck = writer_->await_idle(patience);
   timed_out_ = stuck.has_value();
   if (stuck) throw Error(describe_timeout(*stuck, timeout_));
 }

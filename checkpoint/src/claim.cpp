@@ -13,7 +13,7 @@ std::optional<FileLock> try_claim(const Path& folder,
   const Path draft = folder.parent_path() / unique_name("claim");
   files.create_directory(draft);
   try {
-    auto lock = FileLock::try_lock(draft / kLockFile, FileLock::Mode::kExclusive);
+    auto lock = lock_folder(draft);
     if (furnish) furnish(draft);
     if (files.rename(draft, folder)) return lock;
   } catch (...) {
@@ -22,6 +22,10 @@ std::optional<FileLock> try_claim(const Path& folder,
   }
   files.discard(draft);
   return std::nullopt;
+}
+
+std::optional<FileLock> lock_folder(const Path& folder) {
+  return FileLock::try_lock(folder / kLockFile, FileLock::Mode::kExclusive);
 }
 
 FileLock::State claim_state(const Path& folder) {

@@ -13,6 +13,9 @@ namespace limber::checkpoint {
 std::optional<FileLock> try_claim(const Path& folder,
                                   const std::function<void(const Path&)>& furnish = {});
 
+/// Marks an existing folder as this process's, for claim_state().
+std::optional<FileLock> lock_folder(const Path& folder);
+
 /// kHeld while the process that claimed `folder` exists, even frozen.
 FileLock::State claim_state(const Path& folder);
 

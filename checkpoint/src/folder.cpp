@@ -82,7 +82,9 @@ void write_folder(FileSystem& files, const std::filesystem::path& folder, const 
                   const PieceSource& more) {
   files.create_directory(folder);
   const auto states_file = files.create(folder / kStatesFile);
-  Manifest manifest{.step = snapshot.step, .epoch = snapshot.epoch};
+  Manifest manifest{.step = snapshot.step,
+                    .epoch = snapshot.epoch,
+                    .last_finite_step = snapshot.last_finite_step};
   std::uint64_t offset = 0;
   Checksum checksum;
   const auto append = [&](const std::string& name, std::string_view bytes) {
@@ -118,7 +120,8 @@ void write_folder(FileSystem& files, const std::filesystem::path& folder, const 
 FolderContents read_folder(FileSystem& files, const std::filesystem::path& folder,
                            const std::function<bool(const std::string&)>& wanted) {
   const OpenFolder open = open_folder(files, folder);
-  FolderContents contents{.snapshot = {.step = open.manifest.step, .epoch = open.manifest.epoch}};
+  FolderContents contents{.snapshot = {.step = open.manifest.step, .epoch = open.manifest.epoch},
+                          .last_finite_step = open.manifest.last_finite_step};
   for (const Manifest::State& state : open.manifest.states) {
     contents.names.push_back(state.name);
     std::string* const kept = wanted(state.name) ? &contents.snapshot.states[state.name] : nullptr;
@@ -134,6 +137,10 @@ FolderContents read_folder(FileSystem& files, const std::filesystem::path& folde
 
 void check_folder_outline(FileSystem& files, const std::filesystem::path& folder) {
   open_folder(files, folder);
+}
+
+bool has_checkpoint_files(FileSystem& files, const std::filesystem::path& folder) {
+  return files.exists(folder / kManifestFile) && files.exists(folder / kStatesFile);
 }
 
 }  // namespace limber::checkpoint

@@ -5,7 +5,8 @@
 #include "limber/base/internal/file_system.hpp"
 #include "limber/checkpoint/internal/snapshot.hpp"
 
-// The files of one checkpoint. Readers throw NewerFormat, or an Error that describes the damage.
+// The files of one checkpoint. Readers throw NewerFormat, the file system's
+// error, or an Error that describes the damage.
 namespace limber::checkpoint {
 
 /// Creates `folder` and makes its contents durable.
@@ -16,6 +17,7 @@ struct FolderContents {
   Snapshot snapshot;               ///< With the wanted states only.
   std::uint64_t bytes = 0;         ///< Of all states.
   std::vector<std::string> names;  ///< Of all states.
+  std::int64_t last_finite_step = 0;
 };
 
 /// Verifies every byte. States that are not wanted pass through a small buffer.
@@ -24,5 +26,8 @@ FolderContents read_folder(FileSystem& files, const std::filesystem::path& folde
 
 /// Verifies the manifest and the files' lengths, without reading the states.
 void check_folder_outline(FileSystem& files, const std::filesystem::path& folder);
+
+/// Whether the files of a checkpoint are there, whatever they hold.
+bool has_checkpoint_files(FileSystem& files, const std::filesystem::path& folder);
 
 }  // namespace limber::checkpoint

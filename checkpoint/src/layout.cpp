@@ -8,6 +8,7 @@
 #include <random>
 
 #include "limber/checkpoint/internal/lease.hpp"
+#include "read_retry.hpp"
 
 namespace limber::checkpoint {
 namespace {
@@ -59,8 +60,12 @@ Path rescued_step_file(const Path& job_directory, std::uint64_t generation) {
 }
 
 std::vector<CheckpointId> list_checkpoints(FileSystem& files, const Path& job_directory) {
+  return list_checkpoints_in(files, checkpoints_folder(job_directory));
+}
+
+std::vector<CheckpointId> list_checkpoints_in(FileSystem& files, const Path& folder) {
   std::vector<CheckpointId> ids;
-  for (const std::string& name : files.list(checkpoints_folder(job_directory))) {
+  for (const std::string& name : retry_read([&] { return files.list(folder); })) {
     if (const auto id = parse_checkpoint_name(name)) ids.push_back(*id);
   }
   std::sort(ids.begin(), ids.end(), std::greater());
@@ -69,7 +74,8 @@ std::vector<CheckpointId> list_checkpoints(FileSystem& files, const Path& job_di
 
 std::vector<std::uint64_t> list_generations(FileSystem& files, const Path& job_directory) {
   std::vector<std::uint64_t> generations;
-  for (const std::string& name : files.list(lease_folder(job_directory))) {
+  const Path folder = lease_folder(job_directory);
+  for (const std::string& name : retry_read([&] { return files.list(folder); })) {
     std::uint64_t generation = 0;
     std::string_view rest = name;
     if (consume(rest, "", generation) && std::to_string(generation) == name) {
@@ -101,7 +107,8 @@ void require_current(FileSystem& files, const Path& job_directory, std::uint64_t
 void create_generation_folder(FileSystem& files, const Path& job_directory,
                               std::uint64_t generation) {
   require_current(files, job_directory, generation);
-  files.create_directories(job_directory);
+  if (!retry_read([&] { return files.exists(job_directory); }))
+    files.create_directories(job_directory);
   files.create_directory(lease_folder(job_directory));
   files.create_directory(generation_folder(job_directory, generation));
 }

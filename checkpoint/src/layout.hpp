@@ -27,6 +27,10 @@ Path lease_folder(const Path& job_directory);
 /// successor moves the folder away, after which the kernel itself refuses those renames.
 Path generation_folder(const Path& job_directory, std::uint64_t generation);
 
+/// In a generation's folder: its saves that are under way, and the earlier generations' folders.
+inline constexpr std::string_view kWorkspacePrefix = "save";
+inline constexpr std::string_view kRetiredFolder = "retired";
+
 /// Exists once the generation's ranks have lost a peer and are saving before they exit.
 Path rescue_folder(const Path& job_directory, std::uint64_t generation);
 /// Holds the step of that save, once it is durable.
@@ -34,6 +38,7 @@ Path rescued_step_file(const Path& job_directory, std::uint64_t generation);
 
 /// Newest first. Other names in the folder are not Limber's and are left out.
 std::vector<CheckpointId> list_checkpoints(FileSystem& files, const Path& job_directory);
+std::vector<CheckpointId> list_checkpoints_in(FileSystem& files, const Path& folder);
 std::vector<std::uint64_t> list_generations(FileSystem& files, const Path& job_directory);
 
 /// The highest that holds a lease or wrote a checkpoint; 0 if there is none.

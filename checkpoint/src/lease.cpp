@@ -11,10 +11,13 @@
 #include "lease_pulse.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/base/internal/files.hpp"
+#include "limber/checkpoint/internal/disk_space.hpp"
+#include "read_retry.hpp"
 
 namespace limber {
 namespace {
 
+using checkpoint::kRetiredFolder;
 using checkpoint::LeasePulse;
 using checkpoint::Path;
 
@@ -26,7 +29,6 @@ constexpr Seconds kBriefSilence{1};
 constexpr const char* kMembersFile = "members.lock";
 /// Tells apart two launches that have one generation, because the directory was deleted between.
 constexpr const char* kIdentityFile = "identity";
-constexpr const char* kRetiredFolder = "retired";
 
 /// How long a launch must have been watched, without a sign of life, before it is succeeded.
 Seconds required_wait(const Path& job_directory, std::uint64_t generation, const LeasePulse& pulse,
@@ -89,6 +91,10 @@ void furnish_generation(const Path& folder) {
   replace_file(folder / kIdentityFile, checkpoint::unique_name("launch"), {.durable = false});
 }
 
+std::optional<std::string> read_identity(const Path& folder) {
+  return checkpoint::retry_read([&] { return read_small_file(folder / kIdentityFile); });
+}
+
 /// The fence: from here on, no rename of an earlier generation can succeed.
 void retire_earlier_generations(const Path& job_directory, std::uint64_t generation) {
   FileSystem& files = FileSystem::real();
@@ -111,11 +117,11 @@ class Lease::Keeper {
  public:
   enum class Role { kHolder, kMember };
 
-  Keeper(Path job_directory, std::uint64_t generation, FileLock lock, Role role)
-      : job_directory_(std::move(job_directory)),
-        folder_(checkpoint::generation_folder(job_directory_, generation)),
+  Keeper(const Path& job_directory, std::uint64_t generation, FileLock lock, Role role)
+      : directory_(job_directory),
+        folder_(checkpoint::generation_folder(job_directory, generation)),
         generation_(generation),
-        identity_(read_small_file(folder_ / kIdentityFile)),
+        identity_(read_identity(folder_)),
         lock_(std::move(lock)),
         role_(role),
         thread_([this] { keep(); }) {}
@@ -131,17 +137,19 @@ class Lease::Keeper {
 
   [[nodiscard]] std::uint64_t generation() const { return generation_; }
   [[nodiscard]] bool lost() const { return lost_.load(std::memory_order_relaxed); }
+  [[nodiscard]] const JobDirectory& directory() const { return directory_; }
+  [[nodiscard]] bool misplaced() const { return misplaced_.load(std::memory_order_relaxed); }
 
   void require_held() const {
-    checkpoint::require_current(FileSystem::real(), job_directory_, generation_);
+    checkpoint::require_current(FileSystem::real(), directory_.locate(), generation_);
     if (!replaced()) return;
     throw LeaseLost(fmt::format("{} was deleted, and a later launch has taken its place",
-                                job_directory_.string()));
+                                directory_.given_path().string()));
   }
 
  private:
   [[nodiscard]] bool replaced() const {
-    const auto identity = read_small_file(folder_ / kIdentityFile);
+    const auto identity = read_identity(folder_);
     return identity && identity_ && identity != identity_;
   }
 
@@ -160,24 +168,27 @@ class Lease::Keeper {
 
   void renew(std::string_view beat) {
     try {
-      const auto generations = checkpoint::list_generations(FileSystem::real(), job_directory_);
+      misplaced_ = !directory_.in_place();
+      const Path directory = directory_.locate();
+      const auto generations = checkpoint::list_generations(FileSystem::real(), directory);
       if ((!generations.empty() && std::ranges::max(generations) > generation_) || replaced()) {
         lost_ = true;
       } else if (role_ == Role::kHolder) {
-        LeasePulse::write(folder_, beat);
+        LeasePulse::write(checkpoint::generation_folder(directory, generation_), beat);
       }
     } catch (const Error&) {
       return;  // The disk may recover by the next renewal; if not, the next save reports it.
     }
   }
 
-  const Path job_directory_;
-  const Path folder_;
+  const JobDirectory directory_;
+  const Path folder_;  // by the given path, where a later launch would replace it
   const std::uint64_t generation_;
   const std::optional<std::string> identity_;
   const FileLock lock_;
   const Role role_;
   std::atomic<bool> lost_ = false;
+  std::atomic<bool> misplaced_ = false;
   std::mutex mutex_;
   std::condition_variable wake_;
   bool ending_ = false;
@@ -190,12 +201,13 @@ Lease Lease::acquire(const Path& job_directory, Seconds timeout, const Logger& l
   FileSystem& files = FileSystem::real();
   const Path directory = std::filesystem::absolute(job_directory);
   files.create_directories(directory);
-  files.create_directory(checkpoint::lease_folder(directory));
   // A round is lost only to a rival that has just started, and whom the next round finds alive.
   constexpr int kMaxRounds = 100;
   for (int round = 0; round < kMaxRounds; ++round) {
     const std::uint64_t previous = checkpoint::latest_generation(files, directory);
     await_end_of(directory, previous, timeout, logger, cancelled);
+    make_room_to_start(directory, logger);
+    files.create_directory(checkpoint::lease_folder(directory));
     const std::uint64_t generation = previous + 1;
     auto lock = checkpoint::try_claim(checkpoint::generation_folder(directory, generation),
                                       furnish_generation);
@@ -255,6 +267,14 @@ std::uint64_t Lease::generation() const {
 
 void Lease::require_held() const {
   keeper_->require_held();
+}
+
+const JobDirectory& Lease::directory() const {
+  return keeper_->directory();
+}
+
+bool Lease::misplaced() const {
+  return keeper_->misplaced();
 }
 
 bool Lease::lost() const {

@@ -89,6 +89,9 @@ Manifest decode_fields(const json& root) {
   }
   Manifest manifest{.step = count_at<std::int64_t>(root, "step"),
                     .epoch = count_at<int>(root, "epoch")};
+  if (root.contains("last_finite_step")) {
+    manifest.last_finite_step = count_at<std::int64_t>(root, "last_finite_step");
+  }
   std::set<std::string> names;
   for (const json& object : array_at(root, "states")) {
     Manifest::State& state = manifest.states.emplace_back();
@@ -111,6 +114,7 @@ std::string encode_manifest(const Manifest& manifest) {
   root["format"] = kCheckpointFormat;
   root["step"] = manifest.step;
   root["epoch"] = manifest.epoch;
+  if (manifest.last_finite_step > 0) root["last_finite_step"] = manifest.last_finite_step;
   json& states = root["states"] = json::array();
   for (const Manifest::State& state : manifest.states) {
     json& object = states.emplace_back();

@@ -10,6 +10,8 @@
 #include "layout.hpp"
 #include "limber/base/error.hpp"
 #include "limber/base/internal/files.hpp"
+#include "limber/base/internal/system_error.hpp"
+#include "limber/checkpoint/internal/disk_space.hpp"
 
 namespace limber {
 namespace {
@@ -42,9 +44,12 @@ std::int64_t save_as_survivor(const Path& job_directory, std::uint64_t generatio
       files.create_directory(rescue);
       if (const auto step = read_step(step_file)) return *step;
       elected = checkpoint::try_claim(seat);
-    } catch (const Error&) {
+    } catch (const Error& error) {
       checkpoint::require_current(files, job_directory, generation);
-      throw;
+      if (!is_out_of_space(error) || !free_some_space(files, {job_directory, generation}, logger))
+        throw;
+      --round;
+      continue;
     }
 
     if (elected) {

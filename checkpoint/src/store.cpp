@@ -2,10 +2,13 @@
 
 #include <algorithm>
 
+#include "claim.hpp"
 #include "folder.hpp"
+#include "health.hpp"
 #include "layout.hpp"
 #include "limber/base/internal/check.hpp"
-#include "limber/checkpoint/internal/manifest.hpp"
+#include "limber/base/internal/system_error.hpp"
+#include "limber/checkpoint/internal/disk_space.hpp"
 
 namespace limber {
 
@@ -14,14 +17,13 @@ using checkpoint::Path;
 
 namespace {
 
-CheckpointHealth outline_health(FileSystem& files, const Path& folder) {
+/// Tells a save that is under way from the leftovers of a killed one. Without the lock, a full disk
+/// may make another saver take the folder away, which only fails this save.
+std::optional<FileLock> try_mark_in_use(const Path& workspace) {
   try {
-    checkpoint::check_folder_outline(files, folder);
-    return CheckpointHealth::kGood;
-  } catch (const NewerFormat&) {
-    return CheckpointHealth::kNewerFormat;
+    return checkpoint::lock_folder(workspace);
   } catch (const Error&) {
-    return CheckpointHealth::kDamaged;
+    return std::nullopt;
   }
 }
 
@@ -33,63 +35,69 @@ CheckpointHealth outline_health(FileSystem& files, const Path& folder) {
 /// earlier generations away. So either the check fails or the successor takes this folder too.
 class CheckpointStore::Workspace {
  public:
-  explicit Workspace(CheckpointStore& store)
+  Workspace(CheckpointStore& store, const Path& directory)
       : files_(*store.files_),
-        path_(checkpoint::generation_folder(store.directory_, store.options_.generation) /
-              checkpoint::unique_name("save")) {
-    checkpoint::create_generation_folder(files_, store.directory_, store.options_.generation);
-    files_.create_directory(checkpoint::checkpoints_folder(store.directory_));
+        path_(checkpoint::generation_folder(directory, store.options_.generation) /
+              checkpoint::unique_name(checkpoint::kWorkspacePrefix)) {
+    checkpoint::create_generation_folder(files_, directory, store.options_.generation);
+    files_.create_directory(checkpoint::checkpoints_folder(directory));
     files_.create_directory(path_);
     try {
-      checkpoint::require_current(files_, store.directory_, store.options_.generation);
+      checkpoint::require_current(files_, directory, store.options_.generation);
     } catch (const Error&) {
       files_.discard(path_);
       throw;
     }
+    in_use_ = try_mark_in_use(path_);
   }
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;
-  ~Workspace() { files_.discard(path_); }
+  ~Workspace() {
+    in_use_.reset();  // NFS cannot remove a folder with an open file
+    files_.discard(path_);
+  }
 
   [[nodiscard]] const Path& path() const { return path_; }
 
  private:
   FileSystem& files_;
   Path path_;
+  std::optional<FileLock> in_use_;
 };
 
 CheckpointStore::CheckpointStore(const Path& job_directory, StoreOptions options, Logger logger,
                                  FileSystem& files)
-    : directory_(std::filesystem::absolute(job_directory)),
-      options_(options),
-      logger_(std::move(logger)),
-      files_(&files) {
+    : directory_(job_directory), options_(options), logger_(std::move(logger)), files_(&files) {
   require(options.keep >= 1, "checkpoint.keep", options.keep, "be at least 1");
 }
 
 void CheckpointStore::check_writable() {
-  try {
-    const Workspace workspace(*this);
-    const Path draft = workspace.path() / "probe";
-    files_->create(draft)->append("probe");
-    // A save also needs to rename into checkpoints/, which another owner or mount would prevent.
-    const Path published =
-        checkpoint::checkpoints_folder(directory_) / ("." + workspace.path().filename().string());
-    std::ignore = files_->rename(draft, published);
-    files_->discard(published);
-  } catch (const Error& error) {
-    checkpoint::require_current(*files_, directory_, options_.generation);
-    throw Error(
-        fmt::format("the job directory {} is not writable: {}", directory_.string(), error.what()));
+  while (true) {
+    const Path directory = directory_.locate();
+    try {
+      const Workspace workspace(*this, directory);
+      const Path draft = workspace.path() / "probe";
+      files_->create(draft)->append("probe");
+      // A save also needs to rename into checkpoints/, which another owner or mount would prevent.
+      const Path published =
+          checkpoint::checkpoints_folder(directory) / ("." + workspace.path().filename().string());
+      std::ignore = files_->rename(draft, published);
+      files_->discard(published);
+      return;
+    } catch (const Error& error) {
+      if (recover_from(error, directory, 0)) continue;
+      throw Error(fmt::format("the job directory {} is not writable: {}", directory.string(),
+                              error.what()));
+    }
   }
 }
 
 std::optional<Snapshot> CheckpointStore::load_newest() {
-  CheckpointSurvey survey = survey_checkpoints(directory_, {}, *files_);
+  CheckpointSurvey survey = survey_checkpoints(directory_.locate(), {}, *files_);
   for (const CheckpointReport& report : survey.checkpoints) {
     if (report.health != CheckpointHealth::kDamaged) continue;
     logger_.warn("skipping the damaged checkpoint {}: {}", report.path.string(), report.problem);
-    damaged_.insert(report.path);
+    damaged_.insert(report.path.filename());
   }
   if (!survey.refusal.empty()) throw Error(survey.refusal);
   return std::move(survey.newest);
@@ -98,20 +106,43 @@ std::optional<Snapshot> CheckpointStore::load_newest() {
 Path CheckpointStore::save(const Snapshot& snapshot, const PieceSource& more) {
   require(snapshot.step >= 0, "a checkpoint's step", snapshot.step, "be at least 0");
   require(snapshot.epoch >= 0, "a checkpoint's epoch", snapshot.epoch, "be at least 0");
-  try {
-    return commit(snapshot, more);
-  } catch (const Error& error) {
-    checkpoint::require_current(*files_, directory_, options_.generation);
-    throw Error(
-        fmt::format("the checkpoint of step {} was not saved: {}", snapshot.step, error.what()));
+  bool streamed = false;
+  const PieceSource watched = [&] {
+    auto piece = more ? more() : std::nullopt;
+    streamed = streamed || piece.has_value();
+    return piece;
+  };
+  while (true) {
+    const Path directory = directory_.locate();
+    if (directory != directory_.given_path()) {
+      logger_.warn("the job directory {} was moved, so step {} is saved in {}",
+                   directory_.given_path().string(), snapshot.step, directory.string());
+    }
+    try {
+      return commit(directory, snapshot, watched);
+    } catch (const Error& error) {
+      const std::string message =
+          fmt::format("the checkpoint of step {} was not saved: {}", snapshot.step, error.what());
+      if (!recover_from(error, directory, snapshot.last_finite_step)) throw Error(message);
+      if (streamed) throw StreamAgain(message);
+    }
   }
 }
 
-Path CheckpointStore::commit(const Snapshot& snapshot, const PieceSource& more) {
-  const Workspace workspace(*this);
-  const Path folder = checkpoint::checkpoints_folder(directory_);
-  const std::vector<CheckpointId> existing = checkpoint::list_checkpoints(*files_, directory_);
-  if (existing.empty()) files_->sync_directory(directory_);  // checkpoints/ itself may be new
+bool CheckpointStore::recover_from(const Error& error, const Path& directory,
+                                   std::int64_t last_finite_step) {
+  if (directory_.locate() != directory) return true;
+  checkpoint::require_current(*files_, directory, options_.generation);
+  return is_out_of_space(error) &&
+         free_some_space(*files_, {directory, options_.generation, last_finite_step}, logger_);
+}
+
+Path CheckpointStore::commit(const Path& directory, const Snapshot& snapshot,
+                             const PieceSource& more) {
+  const Workspace workspace(*this, directory);
+  const Path folder = checkpoint::checkpoints_folder(directory);
+  const std::vector<CheckpointId> existing = checkpoint::list_checkpoints(*files_, directory);
+  if (existing.empty()) files_->sync_directory(directory);  // checkpoints/ itself may be new
 
   CheckpointId id{.generation = options_.generation, .step = snapshot.step};
   for (const CheckpointId& other : existing) {
@@ -128,18 +159,22 @@ Path CheckpointStore::commit(const Snapshot& snapshot, const PieceSource& more) 
   try {
     prune(saved, workspace.path(), snapshot.last_finite_step);
   } catch (const Error& error) {
-    checkpoint::require_current(*files_, directory_, options_.generation);
+    checkpoint::require_current(*files_, directory, options_.generation);
     logger_.warn("old checkpoints were not pruned: {}", error.what());
   }
   return saved;
 }
 
 std::optional<std::int64_t> CheckpointStore::fall_back(std::int64_t last_finite_step) {
-  checkpoint::require_current(*files_, directory_, options_.generation);
-  const Path folder = checkpoint::checkpoints_folder(directory_);
-  const std::vector<CheckpointId> all = checkpoint::list_checkpoints(*files_, directory_);
+  const Path directory = directory_.locate();
+  checkpoint::require_current(*files_, directory, options_.generation);
+  const Path folder = checkpoint::checkpoints_folder(directory);
+  const std::vector<CheckpointId> all = checkpoint::list_checkpoints(*files_, directory);
+  // An unreadable one is not passed over: loading it will succeed, or say why not.
   const auto sound = std::ranges::find_if(all, [&](const CheckpointId& id) {
-    return id.step < last_finite_step && health_of(folder / id.name()) == CheckpointHealth::kGood;
+    if (id.step >= last_finite_step) return false;
+    const CheckpointHealth health = health_of(folder / id.name());
+    return health == CheckpointHealth::kGood || health == CheckpointHealth::kUnreadable;
   });
   if (sound == all.end()) return std::nullopt;
   for (const CheckpointId& id : std::span(all.begin(), sound)) {
@@ -150,8 +185,8 @@ std::optional<std::int64_t> CheckpointStore::fall_back(std::int64_t last_finite_
 }
 
 CheckpointHealth CheckpointStore::health_of(const Path& checkpoint) const {
-  return damaged_.contains(checkpoint) ? CheckpointHealth::kDamaged
-                                       : outline_health(*files_, checkpoint);
+  return damaged_.contains(checkpoint.filename()) ? CheckpointHealth::kDamaged
+                                                  : checkpoint::outline_health(*files_, checkpoint);
 }
 
 // Only what is older than `saved` goes. That one is known to be good, so savers that prune at the
@@ -160,7 +195,7 @@ void CheckpointStore::prune(const Path& saved, const Path& trash, std::int64_t l
   int kept = 0;
   bool older = false;
   bool kept_sound = false;
-  for (const CheckpointId& id : checkpoint::list_checkpoints(*files_, directory_)) {
+  for (const CheckpointId& id : checkpoint::list_checkpoints_in(*files_, saved.parent_path())) {
     const Path path = saved.parent_path() / id.name();
     if (path == saved) {
       older = true;
@@ -173,6 +208,8 @@ void CheckpointStore::prune(const Path& saved, const Path& trash, std::int64_t l
     if (!older || kept < options_.keep || (sound && !kept_sound)) {
       kept_sound = kept_sound || sound;
       if (health == CheckpointHealth::kGood) ++kept;
+    } else if (health == CheckpointHealth::kUnreadable) {
+      logger_.warn("the checkpoint {} is unreadable, so it is not pruned", path.string());
     } else if (health != CheckpointHealth::kNewerFormat) {
       try {
         std::ignore = files_->rename(path, trash / id.name());

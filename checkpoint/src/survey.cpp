@@ -2,34 +2,35 @@
 
 #include <fmt/core.h>
 
-#include "folder.hpp"
+#include <algorithm>
+
+#include "health.hpp"
 #include "layout.hpp"
-#include "limber/checkpoint/internal/manifest.hpp"
+#include "read_retry.hpp"
 
 namespace limber {
 namespace {
 
 using checkpoint::Path;
 
-/// Fills in the report's verdict, and returns the wanted states of a good checkpoint.
-std::optional<Snapshot> examine(FileSystem& files, CheckpointReport& report,
-                                const std::function<bool(const std::string&)>& wanted) {
-  try {
-    checkpoint::FolderContents contents = checkpoint::read_folder(files, report.path, wanted);
-    if (contents.snapshot.step != report.step) {
-      throw Error(fmt::format("its manifest is that of step {}", contents.snapshot.step));
-    }
-    report.bytes = contents.bytes;
-    report.states = std::move(contents.names);
-    return std::move(contents.snapshot);
-  } catch (const NewerFormat& error) {
-    report.health = CheckpointHealth::kNewerFormat;
-    report.problem = error.what();
-  } catch (const Error& error) {
-    report.health = CheckpointHealth::kDamaged;
-    report.problem = error.what();
+bool was_pruned(FileSystem& files, const CheckpointReport& report) {
+  // Where reads fail, a stale handle can make a folder seem to be missing.
+  if (report.health == CheckpointHealth::kUnreadable) {
+    const auto names =
+        checkpoint::retry_read([&] { return files.list(report.path.parent_path()); });
+    return std::ranges::count(names, report.path.filename().string()) == 0;
   }
-  return std::nullopt;
+  return !checkpoint::retry_read([&] { return files.exists(report.path); });
+}
+
+std::string refusal_at(const CheckpointReport& report) {
+  if (report.health == CheckpointHealth::kNewerFormat) {
+    return fmt::format("cannot read {}: {}", report.path.string(), report.problem);
+  }
+  return fmt::format(
+      "the checkpoint {} is unreadable ({}). It may well be good, so no older one was used and "
+      "nothing was deleted. Try again once the storage works, or move it away to give it up",
+      report.path.string(), report.problem);
 }
 
 /// Nothing if a checkpoint that might have been the one to resume from was pruned meanwhile.
@@ -45,16 +46,17 @@ std::optional<CheckpointSurvey> try_survey(const Path& job_directory, const Surv
     if (decided && !options.verify_all) break;
     CheckpointReport report{
         .path = folder / id.name(), .generation = id.generation, .step = id.step};
-    std::optional<Snapshot> snapshot = examine(files, report, wanted);
-    if (!snapshot && !files.exists(report.path)) {
+    auto contents = checkpoint::examine(files, report, wanted);
+    if (!contents && was_pruned(files, report)) {
       if (!decided) return std::nullopt;
       continue;
     }
     if (!decided && report.health != CheckpointHealth::kDamaged) {
       decided = true;
-      survey.newest = std::move(snapshot);
-      if (!survey.newest) {
-        survey.refusal = fmt::format("cannot read {}: {}", report.path.string(), report.problem);
+      if (contents) {
+        survey.newest = std::move(contents->snapshot);
+      } else {
+        survey.refusal = refusal_at(report);
       }
     }
     survey.checkpoints.push_back(std::move(report));

@@ -4,10 +4,12 @@
 #include "commands/commands.hpp"
 #include "limber/base/error.hpp"
 #include "limber/base/internal/check.hpp"
+#include "limber/base/internal/standard_streams.hpp"
 
 int main(int argc, char** argv) {
   using namespace limber;
   try {
+    open_standard_streams();
     const std::vector<cli::Command> commands = {
         cli::run_command(),    cli::resize_command(), cli::inspect_command(),
         cli::export_command(), cli::fit_command(),    cli::predict_command(),

@@ -66,13 +66,18 @@ class HookedFileSystem final : public FileSystem {
  public:
   using Hook = std::function<void(std::string_view)>;
 
-  HookedFileSystem(FileSystem& inner, Hook hook) : inner_(inner), hook_(std::move(hook)) {}
+  /// For opening, reading, listing and looking for a path.
+  using ReadHook = std::function<void(std::string_view, const Path&)>;
+
+  HookedFileSystem(
+      FileSystem& inner, Hook hook, ReadHook read_hook = [](auto&&...) {})
+      : inner_(inner), hook_(std::move(hook)), read_hook_(std::move(read_hook)) {}
 
   std::unique_ptr<WritableFile> create(const Path& path) override {
     return std::make_unique<Writer>(before("create").create(path), hook_);
   }
   std::unique_ptr<ReadableFile> open(const Path& path) override {
-    return before("open").open(path);
+    return std::make_unique<Reader>(before("open", path).open(path), path, read_hook_);
   }
   void create_directory(const Path& path) override { before("mkdir").create_directory(path); }
   void sync_directory(const Path& path) override { before("sync").sync_directory(path); }
@@ -84,8 +89,10 @@ class HookedFileSystem final : public FileSystem {
     EXPECT_NO_THROW(hook_("discard"));
     inner_.discard(path);
   }
-  std::vector<std::string> list(const Path& path) override { return before("list").list(path); }
-  bool exists(const Path& path) override { return before("exists").exists(path); }
+  std::vector<std::string> list(const Path& path) override {
+    return before("list", path).list(path);
+  }
+  bool exists(const Path& path) override { return before("exists", path).exists(path); }
 
  private:
   class Writer final : public WritableFile {
@@ -107,6 +114,27 @@ class HookedFileSystem final : public FileSystem {
     const Hook& hook_;
   };
 
+  class Reader final : public ReadableFile {
+   public:
+    Reader(std::unique_ptr<ReadableFile> inner, Path path, const ReadHook& hook)
+        : inner_(std::move(inner)), path_(std::move(path)), hook_(hook) {}
+    [[nodiscard]] std::uint64_t size() const override { return inner_->size(); }
+    void read(std::span<char> buffer) override {
+      hook_("read", path_);
+      inner_->read(buffer);
+    }
+
+   private:
+    std::unique_ptr<ReadableFile> inner_;
+    Path path_;
+    const ReadHook& hook_;
+  };
+
+  FileSystem& before(std::string_view operation, const Path& path) {
+    read_hook_(operation, path);
+    return before(operation);
+  }
+
   FileSystem& before(std::string_view operation) {
     hook_(operation);
     return inner_;
@@ -114,6 +142,7 @@ class HookedFileSystem final : public FileSystem {
 
   FileSystem& inner_;
   Hook hook_;
+  ReadHook read_hook_;
 };
 
 }  // namespace limber::test

@@ -5,6 +5,7 @@
 
 #include "commands.hpp"
 #include "limber/base/internal/check.hpp"
+#include "limber/checkpoint/internal/job_directory.hpp"
 #include "limber/runtime/internal/read_job_record.hpp"
 
 namespace limber::cli {
@@ -24,6 +25,8 @@ const char* health_name(CheckpointHealth health) {
       return "good";
     case CheckpointHealth::kDamaged:
       return "damaged";
+    case CheckpointHealth::kUnreadable:
+      return "unreadable";
     default:
       return "newer_format";
   }
@@ -138,6 +141,7 @@ int inspect(const InspectOptions& options) {
   if (options.json && options.csv) throw UsageError("--json and --csv cannot be used together");
   require(std::filesystem::is_directory(options.directory), "DIR",
           fmt::format("\"{}\"", options.directory), "be a job's directory");
+  require_outside_checkpoints("DIR", options.directory);
   const CheckpointSurvey survey = survey_checkpoints(
       options.directory, {.verify_all = true, .only_state = std::string(kJobRecordState)});
 

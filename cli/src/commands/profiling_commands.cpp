@@ -6,6 +6,7 @@
 #include "inputs/fit_inputs.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/base/internal/files.hpp"
+#include "limber/checkpoint/internal/job_directory.hpp"
 #include "limber/metrics/internal/trace_merge.hpp"
 #include "report/report_page.hpp"
 
@@ -36,6 +37,7 @@ void write_output(const fs::path& path, std::string_view contents) {
 fs::path checked_directory(const Options& options, std::string_view rule) {
   require(fs::is_directory(options.directory), "DIR", fmt::format("\"{}\"", options.directory),
           rule);
+  require_outside_checkpoints("DIR", options.directory);
   return options.directory;
 }
 

@@ -5,6 +5,7 @@
 #include "launcher/resize_channel.hpp"
 #include "launcher/supervisor.hpp"
 #include "limber/base/internal/check.hpp"
+#include "limber/checkpoint/internal/job_directory.hpp"
 
 namespace limber::cli {
 namespace {
@@ -27,6 +28,7 @@ void require_seconds(std::string_view field, double seconds) {
 void require_directory(std::string_view field, const std::string& path) {
   require(!path.empty() && (!std::filesystem::exists(path) || std::filesystem::is_directory(path)),
           field, fmt::format("\"{}\"", path), "name a directory");
+  require_outside_checkpoints(field, path);
 }
 
 int run(RunOptions options) {

@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "limber/base/internal/check.hpp"
+#include "limber/checkpoint/internal/job_directory.hpp"
 #include "limber/runtime/internal/job_record.hpp"
 #include "tables/timing_table.hpp"
 
@@ -44,6 +45,7 @@ ProfileTable load_profile(const std::vector<std::string>& inputs, std::vector<st
   ProfileTable profile;
   for (const std::string& input : inputs) {
     if (is_directory(input)) {
+      require_outside_checkpoints("the input", input);
       const JobRecord record = read_job_record(input);
       if (record.profile.empty()) notes.push_back(about(input, "the job has timed no step yet"));
       for (const auto& [key, row] : record.profile) merge_row(profile, key, row);

@@ -17,19 +17,10 @@ sigset_t handled_signals() {
   sigset_t signals;
   sigemptyset(&signals);
   for (const int number : {SIGINT, SIGTERM, SIGUSR1, SIGTSTP, SIGCHLD}) sigaddset(&signals, number);
-  struct sigaction hang_up{};
+  struct sigaction hang_up {};
   ::sigaction(SIGHUP, nullptr, &hang_up);
   if (hang_up.sa_handler != SIG_IGN) sigaddset(&signals, SIGHUP);  // It is ignored under nohup.
   return signals;
-}
-
-/// Otherwise a pipe or a lock file would take a closed stream's number, and get its output.
-void open_standard_streams() {
-  for (int stream = STDIN_FILENO; stream <= STDERR_FILENO; ++stream) {
-    if (::fcntl(stream, F_GETFD) < 0 && ::open("/dev/null", O_RDWR) < 0) {
-      throw_system_error("open /dev/null");
-    }
-  }
 }
 
 [[noreturn]] void run_child(const std::function<int(SignalInbox&)>& body, Descriptor relay) {
@@ -80,7 +71,6 @@ std::vector<int> SignalInbox::take() {
 }
 
 int run_guarded(const std::function<int(SignalInbox&)>& body) {
-  open_standard_streams();
   const sigset_t signals = handled_signals();
   ::sigprocmask(SIG_BLOCK, &signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);

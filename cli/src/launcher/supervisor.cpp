@@ -4,6 +4,7 @@
 #include <csignal>
 
 #include "launch.hpp"
+#include "limber/checkpoint/internal/disk_space.hpp"
 #include "limber/checkpoint/internal/lease.hpp"
 #include "limber/checkpoint/internal/survey.hpp"
 #include "processes.hpp"
@@ -47,11 +48,15 @@ class Supervisor {
 
  private:
   int run_job() {
+    if (!Lease::held_generation(options_.directory))
+      make_room_to_start(options_.directory, logger_);
     const Lease lease =
         Lease::acquire(launcher_folder(options_.directory), kFrozenLauncherTimeout, logger_);
+    const JobDirectory directory(options_.directory);
     ResizeInbox resizes(options_.directory, lease.generation());
     int code = exit_code::kStopped;
     for (handle_signals(nullptr); !stopping_; handle_signals(nullptr)) {
+      directory.require_in_place();  // or the job would begin afresh at the old path
       const auto saved_before = newest_checkpoint_step(options_.directory);
       code = run_launch(resizes);
       handle_signals(nullptr);

@@ -4,6 +4,8 @@
 #include "engine/job_core.hpp"
 #include "launch/launch_reader.hpp"
 #include "launch/settings_reader.hpp"
+#include "limber/base/internal/standard_streams.hpp"
+#include "limber/checkpoint/internal/job_directory.hpp"
 #include "telemetry/progress_line.hpp"
 
 namespace limber {
@@ -103,10 +105,12 @@ int run(const Settings& settings, const std::function<void(Job&)>& trainer) {
   Process process;
   Logger log = Logger::to_stderr("limber");
   try {
+    open_standard_streams();
     const Variables variables = read_environment();
     process.settings = read_settings(settings, variables);
     process.launch = with_settings(read_launch(variables), process.settings);
     log = logger_for(process.launch, process.settings);
+    require_outside_checkpoints("LIMBER_DIR", process.launch.directory);
     process.supervisor = read_supervisor(variables);
     return leave(process, run_group(process, trainer));
   } catch (const std::exception& error) {

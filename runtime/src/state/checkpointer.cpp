@@ -26,7 +26,6 @@ Checkpointer::Checkpointer(const JobContext& job, std::optional<Lease> lease, St
       telemetry_(telemetry),
       lease_(std::move(lease)) {
   if (job.directory.empty()) return;
-  directory_ = std::filesystem::absolute(job.directory);
   const std::uint64_t generation = plane_.roster().generation;
   if (!lease_) lease_ = Lease::join(job.directory, generation);
   store_.emplace(job.directory, StoreOptions{static_cast<int>(settings_.keep), generation}, log_);
@@ -104,6 +103,11 @@ void Checkpointer::save_if_due(Clock::time_point now) {
     throw LeaseLost("a later launch has taken the job directory over, so this one gives up");
   }
   if (!saver_) return;
+  if (lease_->misplaced()) {
+    lease_->require_held();
+    save_in_background();
+    lease_->directory().require_in_place();
+  }
   saver_->report_if_stuck(now);
   // While gradients are not finite the weights may be ruined, and saving them would prune the
   // checkpoints that are not.
@@ -172,7 +176,7 @@ std::optional<std::int64_t> Checkpointer::rescue() {
     saver_->save(std::make_shared<Snapshot>(take_snapshot()));
     return record_.step;
   };
-  return save_as_survivor(directory_, lease_->generation(), save_own_state,
+  return save_as_survivor(lease_->directory().locate(), lease_->generation(), save_own_state,
                           kMinRescuePatience + 2 * expected_save_time(), log_);
 }
 

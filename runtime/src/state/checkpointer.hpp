@@ -62,7 +62,6 @@ class Checkpointer {
   void note_save();
 
   ControlPlane& plane_;
-  std::filesystem::path directory_;
   Settings::Checkpoint settings_;
   Seconds save_timeout_;
   Logger log_;

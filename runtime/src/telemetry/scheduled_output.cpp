@@ -50,9 +50,11 @@ void ScheduledOutput::write(File file) {
       fmt::format("the {} of {}", kind_.noun, steps_text(file.first_step, file.last_step));
   const bool ends_window = file.last_step == schedule_.last && file.folder_suffix.empty();
   auto task = [what, encode = std::move(file.encode), extension = kind_.extension,
+               home = job_.directory,
                folder = folder_ / fmt::format("step_{}{}", file.last_step, file.folder_suffix),
                stem = fmt::format("rank{}", job_.plane.rank()),
                marker = ends_window ? done_marker_ : std::filesystem::path()] {
+    if (!home.empty() && !exists(home)) throw Error(home.string() + " was moved or deleted");
     const std::filesystem::path path = write_unused_name(folder, stem, extension, encode());
     if (!marker.empty()) {
       make_folders(marker.parent_path());

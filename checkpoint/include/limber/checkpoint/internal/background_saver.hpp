@@ -30,7 +30,7 @@ class BackgroundSaver {
   void submit(std::shared_ptr<const Snapshot> snapshot);
   /// The same, but returns once the checkpoint is durable, and throws on a failure or the timeout.
   /// `more` runs on this thread, and emits further states one after another. They go to the disk
-  /// through a few MiB of memory.
+  /// through a few MiB of memory. It runs again if room had to be made on a full disk.
   void save(std::shared_ptr<const Snapshot> snapshot, const Producer& more = {});
   /// Waits for what was submitted. Throws at the timeout.
   void flush();

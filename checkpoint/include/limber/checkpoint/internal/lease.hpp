@@ -9,6 +9,7 @@
 #include "limber/base/error.hpp"
 #include "limber/base/internal/logger.hpp"
 #include "limber/base/internal/time.hpp"
+#include "limber/checkpoint/internal/job_directory.hpp"
 
 namespace limber {
 
@@ -44,6 +45,11 @@ class Lease {
   [[nodiscard]] bool lost() const;
   /// Looks at the directory now, and throws LeaseLost if a later launch has it.
   void require_held() const;
+
+  /// The lease follows a directory that is moved.
+  [[nodiscard]] const JobDirectory& directory() const;
+  /// Whether the directory was moved or gone when it was last looked for. An atomic read.
+  [[nodiscard]] bool misplaced() const;
 
  private:
   class Keeper;

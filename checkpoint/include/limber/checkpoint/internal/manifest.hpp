@@ -34,6 +34,7 @@ struct Manifest {
   std::int64_t step = 0;
   int epoch = 0;
   std::vector<State> states;
+  std::int64_t last_finite_step = 0;  ///< As in Snapshot; 0 if it is not known.
 };
 
 std::string encode_manifest(const Manifest& manifest);

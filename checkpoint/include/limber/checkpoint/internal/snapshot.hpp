@@ -13,7 +13,7 @@ struct Snapshot {
   std::int64_t step = 0;
   int epoch = 0;
   std::map<std::string, std::string> states;  ///< Name to bytes. Any text is a valid name.
-  /// Not saved. The checkpoints of earlier steps are sound, since this one's gradient was finite.
+  /// Not loaded. The checkpoints of earlier steps are sound, since this one's gradient was finite.
   std::int64_t last_finite_step = 0;
 
   friend bool operator==(const Snapshot&, const Snapshot&) = default;

@@ -8,7 +8,8 @@
 
 namespace limber {
 
-enum class CheckpointHealth { kGood, kDamaged, kNewerFormat };
+/// Damage is what was read and found wrong. An unreadable checkpoint may well be good.
+enum class CheckpointHealth { kGood, kDamaged, kNewerFormat, kUnreadable };
 
 struct CheckpointReport {
   std::filesystem::path path;
