@@ -15,6 +15,7 @@ class Rooms : public testing::Test {
     add("low/bytes.cpp", "#include \"bytes.hpp\"\n");
     add("high/words.hpp", "#include \"low/bytes.hpp\"\n");
     add("high/lines.cpp", "#include \"limber/part/internal/lines.hpp\"\n");
+    add("../include/limber/part/internal/lines.hpp", "");
   }
 
   void add(std::string_view name, std::string_view contents) const {
@@ -48,6 +49,39 @@ TEST_F(Rooms, MayNotIncludeALaterOneByAnyPath) {
     add("low/bytes.cpp", "#include \"" + header + "\"\n");
     expect_refusal("low/bytes.cpp includes " + header + ", but high does not come before low");
   }
+}
+
+TEST_F(Rooms, MayNotIncludeALaterOneThroughInternalHeaders) {
+  add("../include/limber/part/internal/outer.hpp", "#include \"inner.hpp\"\n");
+  add("../include/limber/part/internal/inner.hpp",
+      "#include \"outer.hpp\"\n#include \"limber/part/internal/lines.hpp\"\n");
+  add("low/bytes.cpp", "#include \"limber/part/internal/outer.hpp\"\n");
+  expect_refusal(
+      "low/bytes.cpp includes limber/part/internal/lines.hpp through "
+      "limber/part/internal/outer.hpp, but high does not come before low");
+}
+
+TEST_F(Rooms, MayIncludeAnyPublicHeader) {
+  add("../include/limber/part/lines.hpp", "");
+  add("low/bytes.cpp", "#include \"limber/part/lines.hpp\"\n");
+  const Outcome outcome = check();
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+}
+
+TEST_F(Rooms, AreClosedToOtherFolders) {
+  for (const auto& [file, header] : {std::pair{"../../other/src/one.cpp", "high/words.hpp"},
+                                     {"../../other/src/two.cpp", "../../part/src/low/bytes.hpp"},
+                                     {"../adapter/src/three.cpp", "../../src/low/bytes.hpp"}}) {
+    add(file, "#include \"" + std::string(header) + "\"\n");
+    expect_refusal(std::filesystem::path(file).filename().string() + " includes " + header +
+                   ", which is private to ");
+  }
+}
+
+TEST_F(Rooms, MayNotIncludeAnotherFoldersSourceEvenFromMain) {
+  add("../../other/src/secret.hpp", "");
+  add("main.cpp", "#include \"../../other/src/secret.hpp\"\n");
+  expect_refusal("main.cpp includes ../../other/src/secret.hpp, which is private to ");
 }
 
 TEST_F(Rooms, MustHoldEveryFile) {
