@@ -124,8 +124,8 @@ class RealLauncher : public ClusterTest {
     return {{"LIMBER_DIR", directory}, {"LIMBER_LIMIT_SECONDS", "200"}, {"TMPDIR", scratch.path()}};
   }
 
-  void expect_stop(Process& launcher) {
-    EXPECT_NE(launcher.wait(), 0);
+  void expect_stop(Process& launcher, int status) {
+    EXPECT_EQ(launcher.wait(), status) << launcher.err();
     EXPECT_THAT(launcher.err(),
                 HasSubstr(fmt::format("stopped after step {}; it is saved", saved().step)));
   }
@@ -157,7 +157,7 @@ TEST_F(RealLauncher, MpirunTrainsStopsAndResumes) {
   Process first(on("2") + example(kEndless), environment());
   first.await_output("epoch 0: accuracy");
   first.signal(SIGUSR1);
-  expect_stop(first);
+  expect_stop(first, 143);  // mpirun passes the ranks' status on
   expect_resume(on("3"), 3);
 }
 
@@ -177,7 +177,7 @@ TEST_F(RealLauncher, TorchrunTrainsRestartsStopsAndResumes) {
   first.await_output("resuming after step");
   first.await_output(fmt::format("epoch {}: accuracy", saved().epoch + 2));
   first.signal(SIGTERM);
-  expect_stop(first);
+  expect_stop(first, 1);  // torchrun takes its own signal for a failure
   EXPECT_EQ(saved().launches, 2);
   expect_resume(on("3"), 3);
 }

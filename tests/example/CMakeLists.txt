@@ -1,3 +1,5 @@
 if(TARGET fashion_mnist)
   limber_add_tests(example LINK nlohmann_json::nlohmann_json NEEDS char_lm fashion_mnist limber stream)
+else()
+  limber_add_missing_test(Example.IsBuilt example "the examples: configure with -DLIMBER_BUILD_EXAMPLES=ON")
 endif()
