@@ -27,5 +27,5 @@ endif()
 write_basic_package_version_file(limber-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES cmake/limber-config.cmake ${PROJECT_BINARY_DIR}/limber-config-version.cmake
         DESTINATION ${package_dir})
-install(FILES LICENSE README.md TYPE DOC)
+install(FILES CONTRIBUTING.md LICENSE README.md TYPE DOC)
 install(DIRECTORY deploy docs examples TYPE DOC USE_SOURCE_PERMISSIONS)
