@@ -1,4 +1,7 @@
 // The stall of a background save ÷ a memcpy of the state, and the whole save beside a plain write.
+// Then the peak memory of a job that is stopped while it saves, ÷ its state.
+
+#include <sys/resource.h>
 
 #include <cstring>
 #include <limber/limber.hpp>
@@ -21,7 +24,7 @@ std::set<std::filesystem::path> checkpoints_of(const Job& job) {
   return found;
 }
 
-void compare(Job& job, std::size_t bytes) {
+double compare(Job& job, std::size_t bytes) {
   constexpr int kRounds = 5;
   std::vector<float> state(bytes / sizeof(float));
   std::vector<float> copy(state.size());
@@ -48,16 +51,42 @@ void compare(Job& job, std::size_t bytes) {
           "write and fsync ms");
   job.log("{:>8} {:>10.1f} {:>10.1f} {:>14.0f} {:>20.0f}", bytes >> 20, 1e3 * median(stalls),
           1e3 * median(copies), 1e3 * median(saves), 1e3 * median(writes));
-  print_ratio(median(stalls) / median(copies));
+  return median(stalls) / median(copies);
+}
+
+void stop_while_saving(Job& job, std::size_t bytes) {
+  std::vector<char> state(bytes, 1);
+  const auto tracked = job.track("state", state);
+  Gradients gradients(job, 1);
+  StepDriver driver(job, "train", {.batch_size = 1});
+  while (driver.begin_step()) {
+    for (Step& step : driver.micro_batches(1)) state.back() = step.reduce(gradients) ? 2 : 1;
+    job.steps() < 3 ? job.checkpoint() : job.request_stop();
+  }
 }
 
 }  // namespace
 }  // namespace limber::bench
 
 int main(int argc, char** argv) {
-  return limber::run({.checkpoint = {.keep = 1}, .log = {.level = "warning"}},
-                     [&](limber::Job& job) {
-                       limber::bench::compare(
-                           job, std::size_t{1} << (limber::bench::is_tiny(argc, argv) ? 20 : 30));
-                     });
+  using namespace limber;
+  const std::size_t bytes = std::size_t{1} << (bench::is_tiny(argc, argv) ? 20 : 30);
+  const Settings settings{.checkpoint = {.keep = 1}, .log = {.level = "warning"}};
+
+  // First, since the peak counts from the start of the process.
+  const int stopped = run(settings, [&](Job& job) { bench::stop_while_saving(job, bytes); });
+  if (stopped != exit_code::kStopped) return exit_code::kFailed;
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  if (const char* directory = std::getenv("LIMBER_DIR")) {
+    std::filesystem::remove_all(std::filesystem::path(directory) / "checkpoints");
+  }
+
+  return run(settings, [&](Job& job) {
+    const double ratio = bench::compare(job, bytes);
+    job.log("peak memory of a stop during a save: {} MiB, {:.2f} times the state",
+            usage.ru_maxrss >> 10,
+            1024 * static_cast<double>(usage.ru_maxrss) / static_cast<double>(bytes));
+    bench::print_ratio(ratio);
+  });
 }

@@ -27,6 +27,10 @@ std::optional<std::int64_t> read_step(const Path& path) {
   return step;
 }
 
+void pause_after(Seconds waited) {
+  std::this_thread::sleep_for(std::clamp(waited / 10, Seconds(0.002), Seconds(0.2)));
+}
+
 }  // namespace
 
 std::int64_t save_as_survivor(const Path& job_directory, std::uint64_t generation,
@@ -70,8 +74,20 @@ std::int64_t save_as_survivor(const Path& job_directory, std::uint64_t generatio
         logger.warn("the survivor elected to save has not finished in {} s", patience.count());
         break;
       }
-      std::this_thread::sleep_for(std::clamp(waited / 10, Seconds(0.002), Seconds(0.2)));
+      pause_after(waited);
     }
+  }
+}
+
+std::optional<std::int64_t> await_survivor(const Path& job_directory, std::uint64_t generation,
+                                           Seconds notice, Seconds patience) {
+  for (const auto start = Clock::now();;) {
+    const auto step = read_step(checkpoint::rescued_step_file(job_directory, generation));
+    const bool begun =
+        FileSystem::real().exists(checkpoint::rescue_folder(job_directory, generation));
+    const Seconds waited = Clock::now() - start;
+    if (step || waited > (begun ? notice + patience : notice)) return step;
+    pause_after(waited);
   }
 }
 

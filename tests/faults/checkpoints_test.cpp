@@ -89,20 +89,17 @@ TEST_F(Saves, ASlowDiskStallsNothingMixesNothingAndTakesBoundedMemory) {
                    if (own.steps() == 6) early_peak = peak_kib();
                    if (own.steps() < kLastStep) return own.checkpoint();
                    own.log("grew by {}", peak_kib() - early_peak < kStateKiB ? "little" : "much");
-                   hang();
+                   await_file(scratch / "go");
                  }});
   });
   job[0].await_output("grew by");
   EXPECT_THAT(job[0].out(), HasSubstr("grew by little"));
   EXPECT_EQ(saved_step(), std::nullopt);
   write_file(scratch / "go", "");
-  ASSERT_TRUE(eventually([&] { return saved_step() == kLastStep; }));
-  job[0].signal(SIGKILL);
-  job[0].wait();
+  ASSERT_TRUE(job.all_exit_with(0));
 
   // The first was being written while training went on for 29 steps.
-  ASSERT_THAT(checkpoints(), SizeIs(2));
-  fs::remove_all(checkpoints().front());
+  while (checkpoints().size() > 1) fs::remove_all(checkpoints().front());
   EXPECT_THAT(saved_step(), Optional(1));
   expect_unharmed(1);
 }

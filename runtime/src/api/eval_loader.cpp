@@ -102,7 +102,7 @@ class Evaluation final : public detail::EvaluationLoop {
 
  private:
   void finish() {
-    core_.stops.between_loops();
+    core_.stops.after_evaluation();
     const auto sum = core_.job.plane.start(Lane::kCalls, fmt::format("the totals of \"{}\"", name_),
                                            encode(totals_), merge);
     totals_ = decode(core_.job.plane.wait(*sum));

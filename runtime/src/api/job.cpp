@@ -12,6 +12,24 @@ namespace {
 
 constexpr std::size_t kMaxReasonBytes = 1000;
 
+// When an exception ends the first handle, every tracked state is still alive for a last save.
+class StateHandle {
+ public:
+  StateHandle(std::shared_ptr<TrackedState> state, std::weak_ptr<StopPoints> stops)
+      : state_(std::move(state)), stops_(std::move(stops)) {}
+  StateHandle(const StateHandle&) = delete;
+  StateHandle& operator=(const StateHandle&) = delete;
+  ~StateHandle() {
+    if (std::uncaught_exceptions() <= exceptions_) return;
+    if (const auto stops = stops_.lock()) stops->note_unwinding();
+  }
+
+ private:
+  std::shared_ptr<TrackedState> state_;
+  std::weak_ptr<StopPoints> stops_;
+  int exceptions_ = std::uncaught_exceptions();
+};
+
 }  // namespace
 
 int Job::rank() const {
@@ -67,15 +85,19 @@ Tracked Job::track(const std::string& name, std::function<void(std::ostream&)> s
   core_->stops.check_alive();
   const auto state =
       std::make_shared<TrackedState>(TrackedState{name, std::move(save), std::move(load), options});
-  const bool caught_up = core_->position.caught_up();
+  const bool caught_up = core_->position.caught_up() || core_->replay.arrived();
   if (caught_up) core_->states.note_caught_up();
-  const bool had_ended = core_->states.ended().contains(name);
-  core_->checkpointer.reserve(name, core_->states.add(state));
+  const bool had_ended = core_->states.has_ended(name);
+  std::string bytes = core_->states.add(state);
+  if (rank() == 0 && core_->checkpointer.enabled()) {
+    core_->marks.copy().reserve(*state, std::move(bytes));
+  }
+  core_->replay.note_tracked(*state);
   if (had_ended && !caught_up && !state->restored && !options.optional) {
     core_->job.job_log.warn(
         "state \"{}\" starts afresh: its handle had ended before the checkpoint", name);
   }
-  return {state, state->restored};
+  return {std::make_shared<StateHandle>(state, core_->weak_stops), state->restored};
 }
 
 detail::LoopRange<const int> Job::epochs(int count) {
@@ -92,17 +114,20 @@ detail::LoopRange<const int> Job::effective_epochs(double count) {
 void Job::once(const std::string& name, const std::function<void()>& action) {
   core_->stops.check_alive();
   require_plain_name("the name given to job.once", name);
-  if (!core_->position.once(name, action)) return;
-  // After the last loop no other save would record it. The newest checkpoint must still hold a
-  // model whose handle has ended.
-  if (core_->position.at_rest() && core_->stops.phase() == Phase::kBetweenSteps) {
-    core_->checkpointer.save(fmt::format("job.once(\"{}\")", name), core_->states.ended());
-  }
+  core_->once.run(name, action);
 }
 
 void Job::checkpoint() {
   core_->stops.check_alive();
-  core_->stops.request_checkpoint();
+  const bool after_training = core_->position.at_rest() && !core_->replay.rerunning();
+  const bool outside = !core_->position.in_loop() && core_->stops.phase() == Phase::kBetweenSteps &&
+                       (after_training || core_->marks.frozen() || !core_->position.any_begun());
+  if (!outside || rank() != 0) return core_->stops.request_checkpoint();
+  // No loop would bring a later chance, so it takes the states as they are.
+  const bool marked = core_->marks.source() == Marks::Source::kCopy;
+  if (marked) core_->marks.reach({});
+  core_->checkpointer.save_live_in_background();
+  if (marked) core_->marks.set({});
 }
 
 void Job::request_stop() {
@@ -110,6 +135,8 @@ void Job::request_stop() {
 }
 
 void Job::finish(const std::string& reason) {
+  // If the code that is running again had asked for it before, the checkpoint would say so.
+  if (core_->replay.rerunning()) return;
   core_->process.finish_requested =
       reason.empty() ? "no reason given" : reason.substr(0, kMaxReasonBytes);
 }

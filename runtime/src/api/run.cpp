@@ -42,12 +42,42 @@ std::optional<Lease> lease_directory(const GroupOptions& launch, const Logger& l
 // Tells the peers, who save, and returns this rank's exit code.
 int give_up(JobCore& core, const std::exception& error) {
   core.job.log.error("{}", error.what());
+  core.stops.note_unwinding();  // for handles that outlive the trainer
   core.telemetry.note_failure(error);
   const bool retry = core.memory_guard.note_failure(error);
   core.job.plane.expect_departures();
   core.job.plane.fail({GroupFailure::Kind::kPeerLost,
                        fmt::format("rank {} failed: {}", core.job.plane.rank(), error.what())});
+  if (core.stops.saved_while_unwinding()) return exit_code::kStopped;
   return retry ? exit_code::kRestart : exit_code_of(error);
+}
+
+// A job must not pass for a success when its last steps are unsaved, or its weights ruined.
+void judge_ending(JobCore& core) {
+  const JobRecord& record = core.job.record;
+  const std::int64_t saved = std::max<std::int64_t>(core.checkpointer.last_saved_step(), 0);
+  const bool saves = core.job.plane.rank() == 0 && core.checkpointer.enabled();
+  if (core.stops.phase() == Phase::kUpdating) {
+    core.job.log.warn(
+        "an exception left the update of step {} half done, so nothing was saved after it; call "
+        "step.commit() before the code that may throw",
+        record.step + 1);
+  } else if (saves && record.step > saved) {
+    core.job.log.warn("steps {} to {} are not saved; a custom loader must end with end_pass()",
+                      saved + 1, record.step);
+  }
+  // One may be a bad batch, which a restart would only meet again.
+  if (record.skipped_in_a_row == 1) {
+    core.job.job_log.warn("the last gradient was not finite, so the weights may be ruined");
+  } else if (record.skipped_in_a_row > 1) {
+    // The trainer's objects are gone, so no rank may save when another leaves.
+    core.job.plane.on_failure({});
+    core.stops.fail_together(
+        fmt::format("the job has ended on {} steps whose gradient was not finite, so its weights "
+                    "are taken to be "
+                    "ruined; the learning rate may be too high{}",
+                    record.skipped_in_a_row, core.checkpointer.fall_back()));
+  }
 }
 
 int train(JobCore& core, const std::function<void(Job&)>& trainer) {
@@ -56,7 +86,7 @@ int train(JobCore& core, const std::function<void(Job&)>& trainer) {
     trainer(job);
     core.stops.check_alive();
     core.position.end_program();
-    core.checkpointer.warn_of_unsaved_steps();
+    judge_ending(core);
     // The trainer's objects are gone, so nothing may be saved from here on.
     core.job.plane.on_failure({});
     core.job.plane.expect_departures();

@@ -3,15 +3,21 @@
 #include "engine/stop_points.hpp"
 #include "limber/runtime/loop.hpp"
 #include "state/program_position.hpp"
+#include "state/replay.hpp"
 
 namespace limber {
 
 /// The loop behind job.epochs and job.effective_epochs.
 class EpochLoop final : public detail::Loop {
  public:
-  EpochLoop(const JobRecord& record, ProgramPosition& position, StopPoints& stops,
-            Checkpointer& checkpointer)
-      : record_(record), position_(position), stops_(stops), checkpointer_(checkpointer) {}
+  EpochLoop(const JobContext& job, ProgramPosition& position, Replay& replay, Marks& marks,
+            Checkpointer& checkpointer, StopPoints& stops)
+      : job_(job),
+        position_(position),
+        replay_(replay),
+        marks_(marks),
+        checkpointer_(checkpointer),
+        stops_(stops) {}
 
   detail::LoopRange<const int> toward(ProgramPosition::Goal goal);
 
@@ -20,12 +26,16 @@ class EpochLoop final : public detail::Loop {
   void abandon(bool by_exception) noexcept override;
 
  private:
-  bool next_epoch();
+  bool begin_epoch(bool at_its_start);
+  void end_loop();
+  void leave_by_break();
 
-  const JobRecord& record_;
+  const JobContext& job_;
   ProgramPosition& position_;
-  StopPoints& stops_;
+  Replay& replay_;
+  Marks& marks_;
   Checkpointer& checkpointer_;
+  StopPoints& stops_;
   ProgramPosition::Goal goal_;
   int epoch_ = 0;
 };

@@ -12,6 +12,7 @@ const JobContext& agree_on_settings(const JobContext& job) {
       job.plane, "the settings",
       {{"LIMBER_DIR", job.directory.empty() ? "unset" : "set"},
        {"seed", std::to_string(settings.seed)},
+       {"check.divergence", settings.check.divergence},
        {"limit.steps", text_of(settings.limit.steps)},
        {"limit.non_finite_steps", std::to_string(settings.limit.non_finite_steps)}});
   return job;
@@ -46,19 +47,21 @@ JobCore::JobCore(Process& owner, const GroupOptions& launch, std::optional<Lease
       states(plane_),
       timer(job),
       telemetry(job, timer, process.launched),
-      checkpointer(agree_on_settings(job), std::move(lease), states, telemetry),
+      marks(job, states, telemetry),
+      checkpointer(agree_on_settings(job), std::move(lease), states, marks, telemetry),
       resumed(checkpointer.restore(checkpointer.load_newest())),
       position(record_, job.settings.limit.steps, job.job_log),
+      replay(states, record_.resume_point),
       memory_guard(job.directory, plane_.rank(), plane_.roster().generation, log),
       reducer_(plane_, job.settings.network.shared_memory, log),
       participants(states),
-      stops(process, job, participants, checkpointer),
-      epoch_loop(record_, position, stops, checkpointer) {
+      stops(process, job, states, participants, marks, checkpointer),
+      epoch_loop(job, position, replay, marks, checkpointer, stops),
+      once(job, position, replay, marks, checkpointer, stops) {
   log_start(job, resumed);
   const bool saves = plane_.rank() == 0 && checkpointer.enabled();
-  telemetry.start(
-      {{"gradients", [this] { return participants.gradient_bytes(); }},
-       {"checkpoint_copy", [this, saves] { return saves ? checkpointer.state_bytes() : 0; }}});
+  telemetry.start({{"gradients", [this] { return participants.gradient_bytes(); }},
+                   {"checkpoint_copy", [this, saves] { return saves ? states.size() : 0; }}});
   if (plane_.rank() == 0) hints.begin(job.directory, process.supervisor, plane_.size(), log);
 }
 

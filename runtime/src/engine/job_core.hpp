@@ -7,6 +7,7 @@
 #include "batch/memory_guard.hpp"
 #include "common/job_context.hpp"
 #include "engine/epoch_loop.hpp"
+#include "engine/once_runner.hpp"
 #include "engine/participants.hpp"
 #include "engine/process.hpp"
 #include "engine/stop_points.hpp"
@@ -44,9 +45,11 @@ struct JobCore {
   StateRegistry states;
   StepTimer timer;
   Telemetry telemetry;
+  Marks marks;
   Checkpointer checkpointer;
   const bool resumed;  ///< The parts after this one find the record restored.
   ProgramPosition position;
+  Replay replay;
   MemoryGuard memory_guard;
   Hints hints;
 
@@ -58,6 +61,9 @@ struct JobCore {
   Participants participants;
   StopPoints stops;
   EpochLoop epoch_loop;
+  OnceRunner once;
+  /// For handles of the trainer's, which may outlive the job.
+  const std::shared_ptr<StopPoints> weak_stops{&stops, [](StopPoints* /*not_owned*/) {}};
 };
 
 JobCore& core_of(Job& job);

@@ -51,17 +51,35 @@ void StepEngine::enter(Stage stage) {
 
 bool StepEngine::open_pass() {
   core_.stops.check_alive();
+  if (core_.stops.phase() == Phase::kUpdating && core_.marks.frozen()) {
+    throw UsageError(fmt::format(
+        "loader \"{}\" cannot go on, since an exception has left the update of step {} half done; "
+        "let it end the trainer, or call step.commit() before the code that may throw",
+        name_, core_.stops.current_step()));
+  }
   if (core_.stops.phase() != Phase::kBetweenSteps) {
     throw UsageError(fmt::format("loader \"{}\" began a step inside another training step", name_));
   }
   // A custom loader may go on to the next epoch without having called end_pass.
   if (pass_place_ != core_.position.place()) {
     if (state_.dataset_size) refuse_inside_another_pass();
+    pass_point_ = core_.position.next_pass(name_);
     pass_replayed_ = !core_.position.begin_pass(name_);
     pass_place_ = core_.position.place();
     core_.participants.note_busy(name_);
+    if (!pass_replayed_) {
+      core_.replay.end();
+    } else if (core_.position.cut_short()) {
+      core_.marks.freeze(Marks::Source::kSaved);
+    } else if (core_.replay.reach(end_of_pass())) {
+      core_.marks.set(end_of_pass());
+    }
   }
   return !pass_replayed_;
+}
+
+ResumePoint StepEngine::end_of_pass() const {
+  return {pass_point_.section, "the end of " + pass_point_.event};
 }
 
 // After a restart the outer pass goes on in its middle, and the inner ones could not be told apart.
@@ -78,8 +96,9 @@ std::optional<std::int64_t> StepEngine::begin_step() {
     return state_.position != state_.dataset_size && core_.position.wants_step();
   };
   if (open_pass() && has_step()) {
-    core_.stops.between_steps();  // which may decide to finish
+    core_.stops.between_steps(pass_point_);  // which may decide to finish
     if (has_step()) {
+      ended_by_itself_ = false;
       if (planner_.apply_announced()) warmed_up_ = false;
       enter(Stage::kBegun);
       step_began_ = Clock::now();
@@ -88,7 +107,8 @@ std::optional<std::int64_t> StepEngine::begin_step() {
       return planner_.current().batch_size;
     }
   }
-  end_pass();
+  close_pass(/*by_trainer=*/false);
+  ended_by_itself_ = true;
   return std::nullopt;
 }
 
@@ -105,7 +125,9 @@ void StepEngine::plan_step(std::int64_t samples) {
   const std::int64_t local_bsz = layout_.split.local_bsz(layout_.replicas);
   const bool untried = core_.memory_guard.is_untried(name_, local_bsz);
   // A launch that runs out of memory saves nothing.
-  if (untried && core_.job.record.step > 0) core_.checkpointer.cover(core_.job.record.step);
+  if (untried && core_.job.record.step > 0) core_.checkpointer.secure_step();
+  // Ranks must pass the same count, and a short step is where a stream's may differ.
+  if (!state_.dataset_size && samples < planner_.current().batch_size) core_.stops.raise_flag();
   core_.states.copy_for_rollback();
   core_.memory_guard.begin_step(name_, local_bsz);
   core_.timer.set_disturbed(untried);
@@ -197,9 +219,23 @@ bool StepEngine::reduce(std::span<Gradients* const> gradients) {
   return updates_;
 }
 
+void StepEngine::require_equal_counts() {
+  const std::vector<std::string> counts = core_.job.plane.allgather(
+      "the count given to micro_batches", std::to_string(layout_.split.batch_size));
+  const auto other =
+      std::ranges::find_if(counts, [&](const auto& one) { return one != counts[0]; });
+  if (other == counts.end()) return;
+  core_.stops.fail_together(fmt::format(
+      "loader \"{}\", step {}: micro_batches was given {} samples on rank 0 but {} on rank {}; it "
+      "takes the count of the whole step, the same on all ranks, so agree on one first, as with "
+      "job.group().allreduce",
+      name_, step_number_, counts[0], *other, other - counts.begin()));
+}
+
 bool StepEngine::conclude(const Reduction& reduction) {
   reduction_ = reduction;
   core_.stops.set_hurry(reduction.flagged);
+  if (reduction.flagged && !state_.dataset_size) require_equal_counts();
   if (reduction.weight == 0) {
     core_.job.job_log.warn("step {}: every weight is 0, so the update is skipped", step_number_);
     core_.participants.roll_back();
@@ -215,8 +251,8 @@ bool StepEngine::conclude(const Reduction& reduction) {
   if (in_a_row >= core_.job.settings.limit.non_finite_steps) {
     core_.stops.fail_together(fmt::format(
         "the gradient was not finite in {} steps in a row, up to step {} (limit.non_finite_steps); "
-        "the learning rate may be too high",
-        in_a_row, step_number_));
+        "the learning rate may be too high{}",
+        in_a_row, step_number_, core_.checkpointer.fall_back()));
   }
   core_.job.job_log.warn("step {}: the gradient is not finite, so the update is skipped",
                          step_number_);
@@ -268,6 +304,7 @@ void StepEngine::commit() {
                                     ? static_cast<double>(samples)
                                     : gain() * static_cast<double>(state_.reference_batch_size);
     record.skipped_in_a_row = 0;
+    record.last_finite_step = step_number_;
   } else if (reduction_.weight > 0) {
     ++record.skipped_in_a_row;
   }
@@ -276,12 +313,13 @@ void StepEngine::commit() {
   state_.position += samples;
 
   enter(Stage::kCommitted);
+  core_.marks.leave_step();
   warmed_up_ = true;
   core_.stops.note_step_time(seconds_between(step_began_, now));
   planner_.observe(now);
   core_.hints.observe(record.profile, state_, now);
-  core_.telemetry.end_step(state_, core_.position.in_loop() ? core_.position.fraction_done() : 0,
-                           now);
+  const bool shown = core_.telemetry.shows_progress(now) && core_.position.in_loop();
+  core_.telemetry.end_step(state_, shown ? core_.position.fraction_done() : 0, now);
 }
 
 void StepEngine::abandon_step(bool by_exception) {
@@ -295,7 +333,7 @@ void StepEngine::abandon_step(bool by_exception) {
   core_.participants.for_each_gradients(
       [](const GradientsCore& each) { each.buffer->discard_accumulated(); });
   if (!by_exception) core_.memory_guard.abandon_step();
-  if (!updating) core_.participants.roll_back();
+  updating ? core_.marks.freeze(Marks::Source::kNone) : core_.participants.roll_back();
   enter(updating ? Stage::kIdle : Stage::kRolledBack);
 }
 
@@ -306,17 +344,35 @@ void StepEngine::abandon_pass(bool by_exception) {
     core_.position.suspend_pass(name_);
     return;
   }
-  core_.position.end_pass(name_);
+  core_.position.end_pass(name_, /*by_trainer=*/true);
+  core_.marks.reach(end_of_pass());
   if (!core_.position.in_loop()) core_.checkpointer.save_alone();
+  core_.marks.set(end_of_pass());
 }
 
 void StepEngine::end_pass() {
+  // A rerun whose restored cursor is at the end has no reason to call begin_step.
+  if (!std::exchange(ended_by_itself_, false) && !pass_place_ && core_.replay.pending() &&
+      core_.replay.target().event.ends_with(core_.position.next_pass(name_).event)) {
+    open_pass();
+  }
+  close_pass(/*by_trainer=*/true);
+}
+
+void StepEngine::close_pass(bool by_trainer) {
   if (stage_ == Stage::kBegun) core_.telemetry.abandon_step(false);
   enter(Stage::kIdle);
   if (!std::exchange(pass_place_, std::nullopt) || pass_replayed_) return;
-  core_.position.end_pass(name_);
-  core_.stops.between_loops();
-  if (!core_.position.in_loop()) core_.checkpointer.save("the save after a pass");
+  core_.position.end_pass(name_, by_trainer);
+  if (core_.stops.phase() != Phase::kBetweenSteps) return;
+  const bool cut_short = core_.position.cut_short();
+  const ResumePoint point = cut_short ? pass_point_ : end_of_pass();
+  core_.marks.reach(point);
+  core_.stops.settle();
+  core_.stops.act_at(point);
+  if (cut_short || !core_.position.in_loop()) core_.stops.save_at(point, "the save after a pass");
+  // The rest of the epoch's body then runs early, and must not count if the limit is raised.
+  cut_short ? core_.marks.freeze(Marks::Source::kSaved) : core_.marks.set(point);
 }
 
 std::uint64_t StepEngine::seed() const {

@@ -69,6 +69,9 @@ class StepEngine {
 
   void enter(Stage stage);
   void refuse_inside_another_pass() const;
+  [[nodiscard]] ResumePoint end_of_pass() const;
+  void close_pass(bool by_trainer);
+  void require_equal_counts();
   void start_timing(Clock::time_point now);
   void begin_micro_batch();
   void check_gradients(std::span<Gradients* const> gradients);
@@ -84,7 +87,9 @@ class StepEngine {
   std::uint64_t seed_;
 
   std::optional<std::pair<int, int>> pass_place_;  // the open pass's section and epoch
+  ResumePoint pass_point_;
   bool pass_replayed_ = false;
+  bool ended_by_itself_ = false;  // in begin_step, so the end_pass that follows has nothing to do
   bool warmed_up_ = false;
 
   Stage stage_ = Stage::kIdle;

@@ -8,14 +8,24 @@
 namespace limber {
 namespace {
 
-// Left of the wall-time limit for leaving, on top of the steps and the save.
-constexpr double kExitSeconds = 2;
+// How long a stop that has only an inexact save waits for the trainer's next step.
+constexpr Seconds kPatienceForNextStep{10};
+// Rank 0 shares its profile after this share of the launch's age.
+constexpr double kProfileSpacingShare = 0.125;
+constexpr double kMaxProfileSpacingSeconds = 10;
+constexpr std::size_t kMaxSharedProfileBytes = std::size_t{4} << 20;
 
 }  // namespace
 
-StopPoints::StopPoints(Process& process, const JobContext& job, Participants& participants,
-                       Checkpointer& checkpointer)
-    : process_(process), job_(job), participants_(participants), checkpointer_(checkpointer) {
+StopPoints::StopPoints(Process& process, const JobContext& job, const StateRegistry& states,
+                       Participants& participants, Marks& marks, Checkpointer& checkpointer)
+    : process_(process),
+      job_(job),
+      participants_(participants),
+      marks_(marks),
+      checkpointer_(checkpointer),
+      time_limit_(process, job, states, checkpointer),
+      divergence_(job, states) {
   // A reduction on another thread hands the failure over, since only this one may save.
   job.plane.on_failure([this, trainer = std::this_thread::get_id()](const GroupFailure& failure) {
     if (std::this_thread::get_id() == trainer) survive(failure);
@@ -31,65 +41,134 @@ void StopPoints::check_alive() const {
   if (late_failure_) std::rethrow_exception(late_failure_);
 }
 
-void StopPoints::between_steps() {
+void StopPoints::between_steps(const ResumePoint& point) {
   check_alive();
+  // Before a pass's first step, the last mark holds until every rank has come this far.
+  if (marks_.source() == Marks::Source::kAfterStep) marks_.reach(point);
+  in_evaluation_ = false;
   poller_.poll_in_step(job_.record.step, std::exchange(hurry_, false));
-  save_if_due();
+  act_at(point);
 }
 
 void StopPoints::between_batches() {
   check_alive();
   if (job_.plane.failed()) job_.plane.raise();
   if (phase_ != Phase::kBetweenSteps) return;
+  // In a pass, the trainer has run code of its own since the last exact point.
+  if (marks_.source() == Marks::Source::kLive && !job_.record.resume_point.event.empty()) {
+    marks_.leave_step();
+  }
+  if (!marks_.exact() && !inexact_since_) inexact_since_ = Clock::now();
+  in_evaluation_ = true;
   poller_.poll_freely();
 }
 
-void StopPoints::between_loops() {
+void StopPoints::after_evaluation() {
   check_alive();
   if (phase_ != Phase::kBetweenSteps) return;
   hurry_ = false;
   poller_.settle();
+  if (stop_agreed_) poller_.settle();  // rank 0 may only just have heard of it
+  in_evaluation_ = false;
+  if (marks_.source() != Marks::Source::kLive) save_if_due();
+}
+
+void StopPoints::settle() {
+  check_alive();
+  if (phase_ != Phase::kBetweenSteps) return;
+  hurry_ = false;
+  in_evaluation_ = false;
+  poller_.settle();
+}
+
+void StopPoints::act_at(const ResumePoint& point) {
+  if (phase_ != Phase::kBetweenSteps) return;
+  marks_.reach(point);
+  unwound_ = false;
+  if (inexact_since_) time_limit_.note_gap(seconds_since(*std::exchange(inexact_since_, {})));
+  if (stop_agreed_) stop();
+  if (comparison_agreed_) compare_states();
   save_if_due();
 }
 
+void StopPoints::save_at(const ResumePoint& point, const std::string& tag) {
+  if (phase_ != Phase::kBetweenSteps || marks_.frozen()) return;
+  marks_.reach(point);
+  compare_states();
+  checkpointer_.save(tag);
+  if (job_.plane.rank() == 0) process_.checkpoint_requested.reset();
+}
+
+void StopPoints::compare_states() {
+  comparison_agreed_ = false;
+  if (const std::string error = divergence_.compare(); !error.empty()) fail_together(error);
+}
+
 void StopPoints::save_if_due() {
-  if (job_.plane.rank() == 0 && std::exchange(process_.checkpoint_requested, std::nullopt)) {
-    checkpointer_.save_in_background();
+  if (job_.plane.rank() == 0 && process_.checkpoint_requested &&
+      checkpointer_.save_in_background()) {
+    process_.checkpoint_requested.reset();
   }
   checkpointer_.save_if_due(Clock::now());
 }
 
 void StopPoints::request_checkpoint() {
   process_.checkpoint_requested = current_step();
-  if (phase_ == Phase::kBetweenSteps) save_if_due();
+  if (phase_ == Phase::kBetweenSteps && marks_.source() == Marks::Source::kCopy) save_if_due();
+}
+
+bool StopPoints::stop_wanted() const {
+  return stop_signalled() || process_.stop_requested || stop_agreed_;
 }
 
 bool StopPoints::has_urgent_vote() const {
-  return stop_signalled() || process_.stop_requested || !process_.finish_requested.empty() ||
+  return flag_raised_ || stop_wanted() || !process_.finish_requested.empty() ||
          (process_.checkpoint_requested && job_.plane.rank() != 0);
 }
 
-void StopPoints::note_step_time(double seconds) {
-  if (!job_.settings.limit.seconds) return;
-  process_.longest_step_seconds = std::max(process_.longest_step_seconds, seconds);
+void StopPoints::set_hurry(bool hurry) {
+  hurry_ = hurry;
+  flag_raised_ = false;
+}
+
+// On rank 0, for a stop in an evaluation. Returns the exit code if the ranks should leave now.
+std::optional<int> StopPoints::save_to_leave() {
+  const bool exact = marks_.exact();
+  const bool after_step = marks_.source() == Marks::Source::kAfterStep;
+  const bool must_leave = exact || !checkpointer_.enabled() || time_limit_.is_up() ||
+                          (leave_at_ && Clock::now() >= *leave_at_);
+  try {
+    if (must_leave || (after_step && !leave_at_)) checkpointer_.save_alone();
+  } catch (const Error& error) {
+    job_.log.error("cannot save step {} before stopping: {}", job_.record.step, error.what());
+    return exit_code::kFailed;
+  }
+  if (must_leave) return exit_code::kStopped;
+  if (!leave_at_) {
+    job_.log.info("the stop waits for {}", after_step
+                                               ? "the next step, 10 s at most"
+                                               : "the next epoch or pass, where it is exact");
+    leave_at_ = after_step ? deadline_after(kPatienceForNextStep) : Clock::time_point::max();
+  }
+  return std::nullopt;
 }
 
 Vote StopPoints::cast() {
-  if (const auto limit = job_.settings.limit.seconds; limit && !process_.stop_requested) {
-    // A stop takes up to two more steps, and a background save may have to end before its own.
-    const double needed = std::min(kExitSeconds, *limit / 4) + 3 * process_.longest_step_seconds +
-                          2 * checkpointer_.expected_save_time().count();
-    if (seconds_since(process_.launched) + needed >= *limit) {
-      job_.log.info("stopping in time for limit.seconds ({})", *limit);
-      process_.stop_requested = true;
-    }
-  }
+  time_limit_.check();
   Vote vote{.finish_reason = std::exchange(process_.finish_requested, {})};
-  vote.fields.stop = stop_signalled() || process_.stop_requested ? 1 : 0;
+  vote.fields.stop = stop_wanted() ? 1 : 0;
   if (job_.plane.rank() != 0) {
     vote.fields.checkpoint_step =
         std::exchange(process_.checkpoint_requested, std::nullopt).value_or(-1);
     return vote;
+  }
+  if (vote.fields.stop != 0 && in_evaluation_) vote.fields.leave = save_to_leave().value_or(0);
+  vote.fields.compare = divergence_.take_due(checkpointer_.last_saved_step()) ? 1 : 0;
+  if (job_.plane.size() > 1 && checkpointer_.enabled() && Clock::now() >= profile_due_) {
+    vote.profile = checkpointer_.encode_profile();
+    if (vote.profile.size() > kMaxSharedProfileBytes) vote.profile.clear();
+    profile_due_ = deadline_after(Seconds(std::min(
+        kProfileSpacingShare * seconds_since(process_.launched), kMaxProfileSpacingSeconds)));
   }
   participants_.for_each_busy_loader([&fields = vote.fields](std::int64_t id, StepEngine& loader) {
     if (const auto split =
@@ -108,8 +187,16 @@ void StopPoints::obey(const Vote& result) {
   }
   if (const auto loader = participants_.loader(result.fields.loader_id))
     loader->planner().announce(result.fields.split);
-  if (result.fields.stop != 0) stop();
-  checkpointer_.cover(result.fields.checkpoint_step);
+  if (!result.profile.empty()) checkpointer_.keep_profile(result.profile);
+  if (job_.plane.rank() == 0 && checkpointer_.last_saved_step() < result.fields.checkpoint_step) {
+    process_.checkpoint_requested = result.fields.checkpoint_step;
+  }
+  stop_agreed_ = stop_agreed_ || result.fields.stop != 0;
+  comparison_agreed_ = comparison_agreed_ || result.fields.compare != 0;
+  if (result.fields.leave == 0) return;
+  job_.plane.expect_departures();
+  job_.plane.barrier("the end of a stop");
+  leave(result.fields.leave);
 }
 
 void StopPoints::stop() {
@@ -120,9 +207,27 @@ void StopPoints::stop() {
     job_.log.error("cannot save step {} before stopping: {}", job_.record.step, error.what());
     interrupt(exit_code::kFailed);
   }
-  job_.job_log.info("stopped after step {}; {}", job_.record.step,
-                    checkpointer_.enabled() ? "it is saved" : "nothing is saved");
-  interrupt(exit_code::kStopped);
+  leave(exit_code::kStopped);
+}
+
+void StopPoints::leave(int code) {
+  if (code == exit_code::kStopped) {
+    job_.job_log.info("stopped after step {}; {}", job_.record.step,
+                      checkpointer_.enabled() ? "it is saved" : "nothing is saved");
+  }
+  interrupt(code);
+}
+
+void StopPoints::note_unwinding() noexcept {
+  if (std::exchange(unwound_, true)) return;
+  saved_while_unwinding_ = false;
+  if (interrupted_with_ || !stop_wanted() || phase_ != Phase::kBetweenSteps) return;
+  try {
+    if (const auto step = checkpointer_.rescue()) job_.log.info("step {} is saved", *step);
+    saved_while_unwinding_ = true;
+  } catch (const std::exception& error) {
+    job_.log.error("cannot save step {}: {}", job_.record.step, error.what());
+  }
 }
 
 void StopPoints::survive(const GroupFailure& failure) {

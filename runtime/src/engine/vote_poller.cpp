@@ -10,15 +10,24 @@ namespace {
 constexpr double kSpacingSeconds = 0.008;
 constexpr double kMaxStride = 4096;
 
+struct Header {
+  Vote::Fields fields;
+  std::size_t reason_bytes = 0;
+};
+
 std::string encode(const Vote& vote) {
-  return detail::to_bytes(vote.fields) + vote.finish_reason;
+  return detail::to_bytes(Header{vote.fields, vote.finish_reason.size()}) + vote.finish_reason +
+         vote.profile;
 }
 
 Vote decode(std::string_view bytes) {
-  return {detail::from_bytes<Vote::Fields>(bytes), std::string(bytes.substr(sizeof(Vote::Fields)))};
+  const auto [fields, reason_bytes] = detail::from_bytes<Header>(bytes);
+  bytes.remove_prefix(sizeof(Header));
+  return {fields, std::string(bytes.substr(0, reason_bytes)),
+          std::string(bytes.substr(reason_bytes))};
 }
 
-// Only rank 0 proposes a batch, and its vote is the one that the others are combined into.
+// Only rank 0 fills the other fields, and its vote is the one that the others are combined into.
 void combine(std::string& total_bytes, std::string_view part_bytes) {
   Vote total = decode(total_bytes);
   const Vote part = decode(part_bytes);

@@ -19,11 +19,14 @@ struct Vote {
     double step_seconds = 0;
     double latency_seconds = 0;
     std::int32_t stop = 0;
+    std::int32_t leave = 0;    ///< The exit code, once rank 0 has saved for a stop by itself.
+    std::int32_t compare = 0;  ///< Rank 0 wants the tracked states compared.
     std::int32_t in_loop = 0;  ///< Some rank has not reached the end of its loop.
   };
 
   Fields fields;
   std::string finish_reason;  ///< Empty unless a rank asks to finish.
+  std::string profile;        ///< Rank 0's, now and then.
 };
 
 /// The exit flag's asynchronous allreduce. Every rank reads the same votes in the same order, and

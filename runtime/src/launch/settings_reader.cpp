@@ -54,6 +54,7 @@ std::map<std::string, Field> fields_of(Settings& s) {
       {"metrics.every_seconds", &s.metrics.every_seconds},
       {"metrics.every_steps", &s.metrics.every_steps},
       {"metrics.tensorboard", &s.metrics.tensorboard},
+      {"check.divergence", &s.check.divergence},
   };
 }
 
@@ -103,6 +104,9 @@ void validate(const Settings& s) {
   validate_schedule("memory", s.memory);
   seconds("metrics.every_seconds", s.metrics.every_seconds, 0.01);
   at_least("metrics.every_steps", s.metrics.every_steps, 0);
+  const std::string& divergence = s.check.divergence;
+  require(divergence == "warn" || divergence == "error" || divergence == "off", "check.divergence",
+          fmt::format("{:?}", divergence), "be warn, error or off");
 }
 
 std::string variable_for(std::string key) {

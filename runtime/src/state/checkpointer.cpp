@@ -8,34 +8,37 @@
 namespace limber {
 namespace {
 
-// A cautious figure for shared storage.
-constexpr double kSaveBytesPerSecond = 50e6;
+// Another survivor waits this long for the one that saves, on a slow shared disk.
 constexpr Seconds kMinRescuePatience{30};
+constexpr double kRescueBytesPerSecond = 25e6;
+// A rank in an evaluation hears of a loss only at its next batch.
+constexpr Seconds kRescueNotice{10};
 constexpr const char* kRestoreTag = "the restoring of the checkpoint";
+
+using Source = Marks::Source;
 
 }  // namespace
 
 Checkpointer::Checkpointer(const JobContext& job, std::optional<Lease> lease, StateRegistry& states,
-                           Telemetry& telemetry)
-    : plane_(job.plane),
-      settings_(job.settings.checkpoint),
-      save_timeout_(job.settings.timeout.save),
-      log_(job.log),
+                           Marks& marks, Telemetry& telemetry)
+    : job_(job),
       record_(job.record),
       states_(states),
+      marks_(marks),
       telemetry_(telemetry),
       lease_(std::move(lease)) {
   if (job.directory.empty()) return;
-  const std::uint64_t generation = plane_.roster().generation;
+  const std::uint64_t generation = job.plane.roster().generation;
   if (!lease_) lease_ = Lease::join(job.directory, generation);
-  store_.emplace(job.directory, StoreOptions{static_cast<int>(settings_.keep), generation}, log_);
+  store_.emplace(job.directory,
+                 StoreOptions{static_cast<int>(job.settings.checkpoint.keep), generation}, job.log);
 }
 
 // Rank 0 reads for everyone, so that all ranks agree whatever their file systems have cached.
 std::optional<Snapshot> Checkpointer::load_newest() {
   std::optional<Snapshot> snapshot;
   if (!store_) return snapshot;
-  on_rank_0(plane_, kRestoreTag, [&] {
+  on_rank_0(job_.plane, kRestoreTag, [&] {
     store_->check_writable();
     snapshot = store_->load_newest();
     return std::string();
@@ -45,16 +48,21 @@ std::optional<Snapshot> Checkpointer::load_newest() {
 
 bool Checkpointer::restore(std::optional<Snapshot> snapshot) {
   const std::string count =
-      plane_.broadcast(kRestoreTag, snapshot ? std::to_string(snapshot->states.size()) : "");
+      job_.plane.broadcast(kRestoreTag, snapshot ? std::to_string(snapshot->states.size()) : "");
   resumed_ = !count.empty();
   if (resumed_) receive(snapshot ? std::move(snapshot->states) : StateBytes(), std::stoul(count));
-  if (store_ && plane_.rank() == 0) start_saver();
+  if (store_ && job_.plane.rank() == 0) start_saver();
   ++record_.launches;
   if (resumed_) {
-    durable_record_ = encode_job_record(record_);
+    if (const std::string loss = std::exchange(record_.inexact, {}); !loss.empty()) {
+      job_.job_log.warn("the checkpoint is inexact: {}", loss);
+    }
+    marks_.note_restored();
+    durable_position_ = encode_position();
     last_saved_step_ = record_.step;
   }
   last_saved_at_ = Clock::now();
+  rank_0_profile_ = encode_profile();
   return resumed_;
 }
 
@@ -62,8 +70,8 @@ void Checkpointer::receive(StateBytes saved, std::size_t count) {
   StateBytes received;
   for (std::size_t left = count; left > 0; --left) {
     auto entry = saved.empty() ? StateBytes::node_type() : saved.extract(saved.begin());
-    const std::string name = plane_.broadcast(kRestoreTag, entry ? entry.key() : "");
-    received[name] = plane_.broadcast(kRestoreTag, entry ? std::move(entry.mapped()) : "");
+    const std::string name = job_.plane.broadcast(kRestoreTag, entry ? entry.key() : "");
+    received[name] = job_.plane.broadcast(kRestoreTag, entry ? std::move(entry.mapped()) : "");
   }
   const auto record = received.extract(std::string(kJobRecordState));
   if (!record) throw Error(fmt::format("the checkpoint has no state \"{}\"", kJobRecordState));
@@ -74,114 +82,212 @@ void Checkpointer::receive(StateBytes saved, std::size_t count) {
 // After load_newest(), because the saver's copy of the store must know which checkpoints are
 // damaged.
 void Checkpointer::start_saver() {
-  saver_.emplace(*store_, save_timeout_, log_);
+  saver_.emplace(*store_, Seconds(job_.settings.timeout.save), job_.log);
+  marks_.copy_in_use = [this] { return saver_->busy(); };
 }
 
-void Checkpointer::reserve(const std::string& /*name*/, const std::string& bytes) {
-  state_bytes_ += bytes.size();
+// Without the resume point: where only that has moved, the last checkpoint resumes just as exactly.
+std::string Checkpointer::encode_position() {
+  JobRecord record = record_;
+  record.resume_point = {};
+  record.inexact = marks_.source() == Source::kAfterStep ? "after a step" : "";
+  return encode_job_record(record);
 }
 
-Snapshot Checkpointer::take_snapshot() {
-  const Telemetry::Interlude timed(telemetry_, Activity::kCheckpoint, "checkpoint copy");
-  Snapshot snapshot = Snapshot();
-  snapshot.step = record_.step;
-  snapshot.epoch = record_.epoch;
-  states_.write_all(snapshot.states);
-  snapshot.states[std::string(kJobRecordState)] = encode_job_record(record_);
-  state_bytes_ = 0;
-  for (const auto& [name, bytes] : snapshot.states) state_bytes_ += bytes.size();
-  return snapshot;
+std::string Checkpointer::encode_profile() const {
+  return encode_job_record({.profile = record_.profile, .steadied_rows = record_.steadied_rows});
+}
+
+void Checkpointer::label(Snapshot& snapshot, const std::string& loss) {
+  JobRecord record = record_;
+  record.inexact = loss;
+  if (job_.plane.rank() != 0) {
+    JobRecord timings = decode_job_record(rank_0_profile_);
+    record.profile = std::move(timings.profile);
+    record.steadied_rows = std::move(timings.steadied_rows);
+  }
+  snapshot.step = record.step;
+  snapshot.epoch = record.epoch;
+  snapshot.last_finite_step = record.last_finite_step;
+  snapshot.states[std::string(kJobRecordState)] = encode_job_record(record);
 }
 
 void Checkpointer::note_save() {
   last_saved_step_ = record_.step;
   last_saved_at_ = Clock::now();
+  saved_large_ = states_.size() > kSmallStateBytes;
+}
+
+void Checkpointer::write_now(bool live) {
+  const Telemetry::Interlude timed(telemetry_, Activity::kCheckpoint, "checkpoint");
+  lease_->require_held();
+  const auto head = std::make_shared<Snapshot>();
+  const bool from_copy = !live && marks_.source() == Source::kCopy;
+  label(*head, live ? "" : marks_.loss());
+
+  const std::set<std::string> ended =
+      resting_at_ == record_.step ? states_.ended() : std::set<std::string>();
+  if (!ended.empty()) saver_->flush();
+  const std::optional<Snapshot> last = ended.empty() ? std::nullopt : store_->load_newest();
+  saver_->save(head, [&](const BackgroundSaver::Emit& emit) {
+    std::set<std::string> lacking = ended;
+    const auto put = [&](const std::string& name, std::string_view bytes) {
+      lacking.erase(name);
+      emit(name, bytes);
+    };
+    if (from_copy) {
+      marks_.copy().emit(put);
+    } else {
+      states_.for_each_saved([&](const TrackedState& state) {
+        state.stream([&](std::string_view part) { put(state.name, part); });
+      });
+    }
+    for (const std::string& name : lacking) {
+      if (last && last->states.contains(name)) emit(name, last->states.at(name));
+    }
+  });
+  note_save();
+}
+
+void Checkpointer::try_write_now(bool live) {
+  try {
+    write_now(live);
+  } catch (const std::exception& error) {
+    job_.log.error("a background save failed: {}", error.what());
+    note_save();
+  }
+}
+
+void Checkpointer::submit_copy() {
+  const std::shared_ptr<Snapshot> snapshot = marks_.copy().share();
+  label(*snapshot, "");
+  saver_->submit(snapshot);
+  note_save();
 }
 
 void Checkpointer::save_if_due(Clock::time_point now) {
   if (lease_ && lease_->lost()) {
     throw LeaseLost("a later launch has taken the job directory over, so this one gives up");
   }
-  if (!saver_) return;
-  if (lease_->misplaced()) {
+  if (lease_ && lease_->misplaced()) {
     lease_->require_held();
-    save_in_background();
+    save_alone();
     lease_->directory().require_in_place();
   }
+  if (!saver_) return;
   saver_->report_if_stuck(now);
-  // While gradients are not finite the weights may be ruined, and saving them would prune the
-  // checkpoints that are not.
+  // While gradients are not finite the weights may be ruined.
   const std::int64_t saved = std::max<std::int64_t>(last_saved_step_, 0);
   if (record_.step <= saved || record_.skipped_in_a_row > 0) return;
-  const std::int64_t stride = settings_.every_steps;
+  const Settings::Checkpoint& settings = job_.settings.checkpoint;
+  const std::int64_t stride = settings.every_steps;
   const bool by_steps = stride > 0 && record_.step / stride > saved / stride;
-  const bool by_time = settings_.every_seconds > 0 && !saver_->busy() &&
-                       seconds_between(last_saved_at_, now) >= settings_.every_seconds;
+  const bool by_time = settings.every_seconds > 0 && !saver_->busy() &&
+                       seconds_between(last_saved_at_, now) >= settings.every_seconds;
   if (by_steps || by_time) save_in_background();
 }
 
-void Checkpointer::save_in_background() {
+bool Checkpointer::save_in_background() {
+  if (!saver_ || marks_.source() == Source::kSaved || marks_.source() == Source::kNone) return true;
+  const bool busy = saver_->busy();
+  if (!marks_.exact() || (busy && states_.size() > kSmallStateBytes)) return false;
+  if (marks_.source() == Source::kLive) marks_.copy_live(/*with_large=*/!busy);
+  if (busy && marks_.copy().has_large()) return false;
+  marks_.copy().missing().empty() ? submit_copy() : try_write_now(/*live=*/true);
+  return true;
+}
+
+void Checkpointer::save_live_in_background() {
   if (!saver_) return;
   try {
-    saver_->submit(std::make_shared<Snapshot>(take_snapshot()));
-  } catch (const std::exception& error) {
-    log_.error("a background save failed: {}", error.what());
+    if (states_.size() > kSmallStateBytes) saver_->flush();
+  } catch (const Error& error) {
+    job_.log.error("a background save failed: {}", error.what());
+    return;
   }
-  note_save();
+  marks_.copy_live(/*with_large=*/true);
+  marks_.copy().missing().empty() ? submit_copy() : try_write_now(/*live=*/true);
 }
 
-void Checkpointer::cover(std::int64_t step) {
-  if (last_saved_step_ < step) save_in_background();
+void Checkpointer::secure_step() {
+  if (!saver_) return;
+  try {
+    last_saved_step_ < record_.step ? save_alone() : saver_->flush();
+  } catch (const std::exception& error) {
+    job_.log.error("the save before a larger batch failed: {}", error.what());
+  }
 }
 
-void Checkpointer::save(const std::string& tag, const std::set<std::string>& kept_from_last) {
-  on_rank_0(plane_, tag, [&] {
-    save_alone(kept_from_last);
+void Checkpointer::save(const std::string& tag) {
+  on_rank_0(job_.plane, tag, [&] {
+    save_alone();
     return std::string();
   });
-  durable_record_ = encode_job_record(record_);
+  if (job_.plane.rank() != 0 && enabled()) durable_position_ = encode_position();
 }
 
-void Checkpointer::save_alone(const std::set<std::string>& kept_from_last) {
-  if (!saver_) return;
-  std::string record = encode_job_record(record_);
-  if (record == durable_record_) return;
-  const Telemetry::Interlude timed(telemetry_, Activity::kCheckpoint, "checkpoint");
-  lease_->require_held();
-  Snapshot snapshot = take_snapshot();
-  if (auto last = kept_from_last.empty() ? std::nullopt : store_->load_newest()) {
-    for (const std::string& name : kept_from_last)
-      snapshot.states.insert(last->states.extract(name));
+void Checkpointer::save_alone() {
+  if (!saver_ || marks_.source() == Source::kSaved || marks_.source() == Source::kNone) return;
+  std::string position = encode_position();
+  if (position == durable_position_) return;
+  write_now(/*live=*/false);
+  // A later save with a whole copy may do better.
+  if (marks_.exact() || marks_.source() == Source::kAfterStep) {
+    durable_position_ = std::move(position);
   }
-  saver_->save(std::make_shared<Snapshot>(std::move(snapshot)));
-  note_save();
-  durable_record_ = std::move(record);
 }
 
-void Checkpointer::warn_of_unsaved_steps() const {
-  const std::int64_t saved = std::max<std::int64_t>(last_saved_step_, 0);
-  if (!saver_ || record_.step <= saved) return;
-  log_.warn("steps {} to {} are not saved; a custom loader must end with end_pass()", saved + 1,
-            record_.step);
+void Checkpointer::save_at_rest(const std::string& tag, bool live) {
+  resting_at_ = record_.step;
+  on_rank_0(job_.plane, tag, [&] {
+    if (saver_) write_now(live || !marks_.exact());
+    return std::string();
+  });
+  if (enabled()) durable_position_ = encode_position();
 }
 
 std::optional<std::int64_t> Checkpointer::rescue() {
   // Before its first step a fresh job has nothing to lose, and may not have tracked everything.
   if (!store_ || (!resumed_ && record_.step == 0)) return std::nullopt;
-  if (encode_job_record(record_) == durable_record_) return record_.step;
-  const Telemetry::Interlude timed(telemetry_, Activity::kCheckpoint, "checkpoint");
+  if (marks_.source() == Source::kSaved || encode_position() == durable_position_) {
+    return record_.step;
+  }
+  const Seconds patience =
+      kMinRescuePatience + Seconds(static_cast<double>(states_.size()) / kRescueBytesPerSecond);
+  if (marks_.source() == Source::kNone) {
+    return await_survivor(lease_->directory().locate(), lease_->generation(), kRescueNotice,
+                          patience);
+  }
   lease_->require_held();
   const auto save_own_state = [this] {
     if (!saver_) start_saver();
-    saver_->save(std::make_shared<Snapshot>(take_snapshot()));
+    if (!marks_.exact()) job_.log.warn("this checkpoint is inexact: {}", marks_.loss());
+    write_now(/*live=*/false);
     return record_.step;
   };
   return save_as_survivor(lease_->directory().locate(), lease_->generation(), save_own_state,
-                          kMinRescuePatience + 2 * expected_save_time(), log_);
+                          patience, job_.log);
 }
 
-Seconds Checkpointer::expected_save_time() const {
-  return Seconds(static_cast<double>(state_bytes_) / kSaveBytesPerSecond);
+std::string Checkpointer::fall_back() {
+  if (!saver_) return "";
+  try {
+    saver_->flush();
+    if (const auto step = store_->fall_back(record_.last_finite_step)) {
+      return fmt::format(
+          "; the job will resume from step {}, the last checkpoint that a finite step has "
+          "followed, "
+          "and any later ones now have names that begin with suspect-",
+          *step);
+    }
+    return "; no checkpoint is known to be sound";
+  } catch (const Error& error) {
+    return fmt::format("; the newest checkpoints may hold these weights: {}", error.what());
+  }
+}
+
+std::optional<double> Checkpointer::seconds_per_byte() const {
+  return saved_large_ && !saver_->busy() ? saver_->seconds_per_byte() : std::nullopt;
 }
 
 }  // namespace limber

@@ -7,19 +7,20 @@
 #include "limber/checkpoint/internal/background_saver.hpp"
 #include "limber/checkpoint/internal/lease.hpp"
 #include "limber/checkpoint/internal/store.hpp"
+#include "state/marks.hpp"
 #include "state/state_registry.hpp"
 #include "telemetry/telemetry.hpp"
 
 namespace limber {
 
-/// Decides when the job is saved, and by whom. State is the same on every rank, so rank 0 saves on
-/// its own, unless a peer is lost. Every save must be asked for between optimizer steps. Without a
-/// job directory, nothing is saved.
+/// Decides when the job is saved, and by whom; Marks says from which bytes. State is the same on
+/// every rank, so rank 0 saves on its own, unless a peer is lost. Every save must be asked for
+/// between optimizer steps. Without a job directory, nothing is saved.
 class Checkpointer {
  public:
   /// Rank 0 brings the directory's lease.
   Checkpointer(const JobContext& job, std::optional<Lease> lease, StateRegistry& states,
-               Telemetry& telemetry);
+               Marks& marks, Telemetry& telemetry);
 
   /// Collective. Gives rank 0 the newest good checkpoint, if there is one.
   std::optional<Snapshot> load_newest();
@@ -28,54 +29,64 @@ class Checkpointer {
   bool restore(std::optional<Snapshot> snapshot);
 
   [[nodiscard]] bool enabled() const { return store_.has_value(); }
-
-  /// Takes a state's bytes as the buffer for its first save, which then meets no page faults.
-  void reserve(const std::string& name, const std::string& bytes);
+  [[nodiscard]] std::int64_t last_saved_step() const { return last_saved_step_; }
 
   /// Starts a background save if one is due. Throws if a later launch has taken the directory.
   void save_if_due(Clock::time_point now);
-  /// A failure is logged, not thrown.
-  void save_in_background();
-  /// The same, unless a save at or after `step` has been started.
-  void cover(std::int64_t step);
+  /// False if it must wait for an exact source, or for the copy to be free. Without room for a
+  /// copy, it saves before it returns. A failure is logged, not thrown.
+  bool save_in_background();
+  /// The same with the live states, whatever the source, and it waits for the copy.
+  void save_live_in_background();
+  /// Returns once this step is durable, or the failure has been logged.
+  void secure_step();
 
-  /// Collective. Returns once the checkpoint is durable, or throws on every rank. The states named
-  /// in `kept_from_last`, whose handles have ended, stay as they were in the last checkpoint.
-  void save(const std::string& tag, const std::set<std::string>& kept_from_last = {});
+  /// Collective. Returns once the checkpoint is durable, or throws on every rank.
+  void save(const std::string& tag);
   /// The same on rank 0, without telling the others.
-  void save_alone(const std::set<std::string>& kept_from_last = {});
-  void warn_of_unsaved_steps() const;
+  void save_alone();
+  /// Collective. For a job.once after the training, which must not drop a model whose handle has
+  /// ended: until the next step, such states stay as they were in the last checkpoint.
+  void save_at_rest(const std::string& tag, bool live);
 
   /// For every survivor of a lost peer that holds a valid state. Returns the saved step.
   std::optional<std::int64_t> rescue();
+  /// Rank 0's profile, which a survivor saves in place of its own.
+  [[nodiscard]] std::string encode_profile() const;
+  void keep_profile(std::string encoded) { rank_0_profile_ = std::move(encoded); }
 
-  /// How long a stop would take to save.
-  [[nodiscard]] Seconds expected_save_time() const;
+  /// For weights that are not finite: makes the newest checkpoint that a finite step has followed
+  /// the one to resume from. Returns a sentence about it, on rank 0.
+  std::string fall_back();
 
-  /// The size of one copy of all states.
-  [[nodiscard]] std::size_t state_bytes() const { return state_bytes_; }
+  /// How long the last save of a large state took for each byte.
+  [[nodiscard]] std::optional<double> seconds_per_byte() const;
 
  private:
   void receive(StateBytes saved, std::size_t count);
-  Snapshot take_snapshot();
   void start_saver();
+  [[nodiscard]] std::string encode_position();
+  void label(Snapshot& snapshot, const std::string& loss);
+  void write_now(bool live);
+  void try_write_now(bool live);
+  void submit_copy();
   void note_save();
 
-  ControlPlane& plane_;
-  Settings::Checkpoint settings_;
-  Seconds save_timeout_;
-  Logger log_;
+  const JobContext& job_;
   JobRecord& record_;
   StateRegistry& states_;
+  Marks& marks_;
   Telemetry& telemetry_;
   std::optional<Lease> lease_;
   std::optional<CheckpointStore> store_;
   std::optional<BackgroundSaver> saver_;  // rank 0's, or that of the survivor elected to save
   bool resumed_ = false;
-  std::string durable_record_;  // a job that has not moved since needs no new checkpoint
+  std::string durable_position_;  // a job that has not moved since needs no new checkpoint
   std::int64_t last_saved_step_ = -1;
   Clock::time_point last_saved_at_ = Clock::now();
-  std::size_t state_bytes_ = 0;
+  std::optional<std::int64_t> resting_at_;  // the step of the last save_at_rest
+  bool saved_large_ = false;
+  std::string rank_0_profile_;
 };
 
 }  // namespace limber

@@ -14,30 +14,61 @@ constexpr std::string_view kPerEpoch = "epoch:";
 
 ProgramPosition::ProgramPosition(JobRecord& record, std::optional<std::int64_t> step_limit,
                                  Logger log)
-    : record_(record), step_limit_(step_limit), log_(std::move(log)) {
+    : record_(record), step_limit_(step_limit), log_(std::move(log)), first_step_(record.step) {
   for (const auto& [name, loader] : record.loaders) {
     const int passes = loader.passes_done + (loader.position > 0 ? 1 : 0);
-    if (passes > 0) passes_ahead_[name] = passes;
+    if (passes == 0) continue;
+    passes_ahead_[name] = passes;
+    with_passes_.insert(name);
   }
 }
 
 bool ProgramPosition::at_rest() const {
   return !in_loop() && record_.step > 0 &&
-         std::ranges::all_of(record_.loaders,
-                             [](const auto& loader) { return loader.second.position == 0; });
+         std::ranges::all_of(with_passes_, [this](const std::string& name) {
+           return record_.loaders.at(name).position == 0;
+         });
 }
 
 bool ProgramPosition::caught_up() const {
   return section_ > record_.section || (!replaying() && passes_ahead_.empty());
 }
 
-void ProgramPosition::open_loop(Goal goal) {
+bool ProgramPosition::open_loop(Goal goal) {
   if (in_loop()) throw UsageError("a loop over the job's epochs cannot be inside another");
   refuse_inside_once("a loop over the job's epochs");
-  if (std::exchange(loop_suspended_, false) && record_.section < section_) section_ -= 2;
+  const bool again = std::exchange(loop_suspended_, false) && record_.section < section_;
+  if (again) section_ -= 2;
   goal_ = goal;
   ++section_;
   passes_begun_.clear();
+  return again && record_.epoch_begun;
+}
+
+void ProgramPosition::note_empty_loop() {
+  if (goal_->epochs == 0 || (section_ > record_.section && at_step_limit())) return;
+  const std::string call =
+      fmt::format("job.{}epochs({})", goal_->effective ? "effective_" : "", goal_->epochs);
+  if (section_ > record_.section && !record_.finish_reason) {
+    log_.warn(
+        "{} yields nothing, since epochs count over the job's life and {} are done; for that many "
+        "more, as in another fold, pass the sum of the counts of this loop and those before it",
+        call, record_.epoch);
+  } else if (section_ > record_.section && any_epoch_) {
+    log_.warn(
+        "{} yields nothing, since job.finish has ended the whole job; to end one loop, use break",
+        call);
+  } else if (record_.finish_reason) {
+    why_nothing_ran_ = fmt::format(
+        "it has finished ({}); to train again, use another job directory", *record_.finish_reason);
+  } else if (at_step_limit()) {
+    why_nothing_ran_ = fmt::format("it is at step {}; raise limit.steps to go on", record_.step);
+  } else if (replaying()) {
+    why_nothing_ran_ = "its loop has ended for good; to train again, use another job directory";
+  } else {
+    why_nothing_ran_ =
+        fmt::format("{} is done; ask for more epochs to go on, or use another job directory", call);
+  }
 }
 
 bool ProgramPosition::has_epoch() const {
@@ -51,6 +82,7 @@ void ProgramPosition::begin_epoch() {
   move_record_to(section_);
   done_before_epoch_ = record_.epoch_begun ? std::nullopt : std::optional(epochs_done());
   record_.epoch_begun = true;
+  any_epoch_ = true;
 }
 
 void ProgramPosition::require_progress() const {
@@ -63,7 +95,7 @@ void ProgramPosition::require_progress() const {
 }
 
 void ProgramPosition::end_epoch() {
-  if (pass_cut_short_) return;
+  if (cut_short_) return;
   ++record_.epoch;
   record_.epoch_begun = false;
   std::erase_if(record_.done_once,
@@ -73,14 +105,18 @@ void ProgramPosition::end_epoch() {
 
 void ProgramPosition::close_loop(bool for_good) {
   last_fraction_ = fraction_done();
+  const bool wants_more = goal_->effective ? !goal_reached() : record_.epoch < goal_->epochs;
+  if (!for_good && !replaying() && at_step_limit() && wants_more) cut_short_ = true;
   goal_.reset();
   ++section_;
   passes_begun_.clear();
-  if (for_good && !pass_cut_short_) move_record_to(section_);
+  if (for_good && !cut_short_) move_record_to(section_);
 }
 
 void ProgramPosition::suspend_loop() {
+  const bool was_cut_short = cut_short_;
   close_loop(false);
+  cut_short_ = was_cut_short;
   loop_suspended_ = true;
 }
 
@@ -92,11 +128,20 @@ void ProgramPosition::end_program() {
         "reach the same loops over epochs, which skip by themselves what is done");
   }
   if (!passes_begun_.empty()) warn_of_missed_passes();
+  if (!why_nothing_ran_.empty() && record_.step == first_step_ && !any_epoch_) {
+    log_.warn("the job trained nothing in this launch: {}", why_nothing_ran_);
+  }
 }
 
 bool ProgramPosition::begin_pass(const std::string& loader) {
   refuse_inside_once(fmt::format("a pass of loader \"{}\"", loader));
-  if (replaying() || (section_ > record_.section && at_step_limit())) return false;
+  if (replaying()) {
+    return false;
+  }
+  if (section_ > record_.section && at_step_limit()) {
+    cut_short_ = true;
+    return false;
+  }
   move_record_to(section_);
   if (const auto ahead = passes_ahead_.find(loader);
       ahead != passes_ahead_.end() && --ahead->second == 0) {
@@ -104,6 +149,7 @@ bool ProgramPosition::begin_pass(const std::string& loader) {
   }
   LoaderRecord& state = record_.loaders.at(loader);
   state.section = section_;
+  with_passes_.insert(loader);
   return passes_begun_[loader]++ >= state.passes_done;
 }
 
@@ -111,10 +157,10 @@ bool ProgramPosition::wants_step() const {
   return !record_.finish_reason && !at_step_limit() && !goal_reached();
 }
 
-void ProgramPosition::end_pass(const std::string& loader) {
+void ProgramPosition::end_pass(const std::string& loader, bool by_trainer) {
   LoaderRecord& state = record_.loaders.at(loader);
-  if (at_step_limit() && state.position != state.dataset_size) {
-    pass_cut_short_ = true;
+  if (cut_short_ || (!by_trainer && at_step_limit() && state.position != state.dataset_size)) {
+    cut_short_ = true;
     return;
   }
   ++state.passes_done;
@@ -129,9 +175,11 @@ std::uint64_t ProgramPosition::pass_seed(const std::string& loader) const {
   return seed;
 }
 
-bool ProgramPosition::once(const std::string& name, const std::function<void()>& action) {
-  const std::string key = std::string(in_loop() ? kPerEpoch : "job:") + name;
-  if (record_.done_once.contains(key)) return false;
+std::string ProgramPosition::once_key(const std::string& name) const {
+  return std::string(in_loop() ? kPerEpoch : "job:") + name;
+}
+
+void ProgramPosition::run_once(const std::string& name, const std::function<void()>& action) {
   const std::optional<std::string> outer = std::exchange(running_once_, name);
   try {
     action();
@@ -140,8 +188,12 @@ bool ProgramPosition::once(const std::string& name, const std::function<void()>&
     throw;
   }
   running_once_ = outer;
-  record_.done_once.insert(key);
-  return true;
+}
+
+ResumePoint ProgramPosition::next_pass(const std::string& loader) const {
+  const auto begun = passes_begun_.find(loader);
+  return point(
+      fmt::format("pass {} of {}", begun == passes_begun_.end() ? 0 : begun->second, loader));
 }
 
 // Loops and passes are recognised by their order, which skipping one would change.
@@ -201,7 +253,8 @@ void ProgramPosition::move_record_to(int section) {
 void ProgramPosition::clear_passes() {
   warn_of_missed_passes();
   passes_begun_.clear();
-  for (auto& [name, loader] : record_.loaders) {
+  for (const std::string& name : std::exchange(with_passes_, {})) {
+    LoaderRecord& loader = record_.loaders.at(name);
     loader.passes_done = 0;
     loader.position = 0;
   }

@@ -3,42 +3,51 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <istream>
 #include <ostream>
 
 #include "limber/base/error.hpp"
+#include "limber/checkpoint/internal/checksum.hpp"
 #include "state/bulk_copy.hpp"
 
 namespace limber {
 namespace {
 
 // Unlike std::stringstream, these two copy nothing beyond what passes through them.
-class OverwritingBuffer : public std::streambuf {
+class PassingBuffer : public std::streambuf {
  public:
-  explicit OverwritingBuffer(std::string& bytes) : bytes_(bytes) {}
+  explicit PassingBuffer(const std::function<void(std::string_view)>& sink) : sink_(sink) {
+    setp(gathered_.begin(), gathered_.end());
+  }
 
-  [[nodiscard]] std::size_t written() const { return written_; }
+  void pass_on(std::string_view bytes = {}) {
+    const std::string_view gathered(pbase(), pptr());
+    setp(gathered_.begin(), gathered_.end());
+    passed_ += gathered.size() + bytes.size();
+    sink_(gathered);
+    if (!bytes.empty()) sink_(bytes);
+  }
+  [[nodiscard]] std::size_t written() const { return passed_ + (pptr() - pbase()); }
 
  private:
   std::streamsize xsputn(const char* data, std::streamsize count) override {
-    if (count <= 0) return 0;
-    const std::size_t in_place = std::min<std::size_t>(count, bytes_.size() - written_);
-    bulk_copy(bytes_.data() + written_, data, in_place);
-    bytes_.append(data + in_place, count - in_place);
-    written_ += count;
+    if (count <= epptr() - pptr()) return std::streambuf::xsputn(data, count);
+    pass_on({data, static_cast<std::size_t>(count)});
     return count;
   }
   int_type overflow(int_type byte) override {
-    const char letter = traits_type::to_char_type(byte);
-    if (byte != traits_type::eof()) xsputn(&letter, 1);
-    return traits_type::not_eof(byte);
+    pass_on();
+    return byte == traits_type::eof() ? traits_type::not_eof(byte)
+                                      : sputc(traits_type::to_char_type(byte));
   }
   pos_type seekoff(off_type offset, std::ios::seekdir from, std::ios::openmode /*mode*/) override {
-    return offset == 0 && from == std::ios::cur ? static_cast<off_type>(written_) : -1;
+    return offset == 0 && from == std::ios::cur ? static_cast<off_type>(written()) : -1;
   }
 
-  std::string& bytes_;
-  std::size_t written_ = 0;
+  const std::function<void(std::string_view)>& sink_;
+  std::array<char, 16 << 10> gathered_;  // so that small writes do not each reach the sink
+  std::size_t passed_ = 0;
 };
 
 class ViewingBuffer : public std::streambuf {
@@ -72,16 +81,60 @@ class ViewingBuffer : public std::streambuf {
 
 }  // namespace
 
-void TrackedState::write(std::string& bytes) const {
-  OverwritingBuffer buffer(bytes);
+void TrackedState::stream(const std::function<void(std::string_view)>& sink) const {
+  PassingBuffer buffer(sink);
   std::ostream out(&buffer);
   try {
     out.exceptions(std::ios::badbit | std::ios::failbit);
     save(out);
-    bytes.resize(buffer.written());
+    buffer.pass_on();
+    size = buffer.written();
   } catch (const std::exception& error) {
     throw Error(fmt::format("cannot save state \"{}\": {}", name, error.what()));
   }
+}
+
+bool TrackedState::write_within(std::string& bytes, std::size_t room) const {
+  if (bytes.capacity() < size) std::string().swap(bytes);  // growth would hold it twice
+  bool fits = true;
+  std::size_t written = 0;
+  try {
+    // It goes on past the room, to learn the size.
+    stream([&](std::string_view part) {
+      fits = fits && part.size() <= room - written;
+      if (!fits) return;
+      const std::size_t in_place = std::min(part.size(), bytes.size() - written);
+      bulk_copy(bytes.data() + written, part.data(), in_place);
+      if (bytes.empty()) bytes.reserve(std::min(size, room));
+      bytes.append(part.substr(in_place));
+      written += part.size();
+    });
+  } catch (const Error&) {
+    fits = false;
+  }
+  fits ? bytes.resize(written) : std::string().swap(bytes);
+  return fits;
+}
+
+void TrackedState::write(std::string& bytes) const {
+  if (write_within(bytes, bytes.max_size())) return;
+  measure();  // throws the state's own error, if it was that
+  throw Error(fmt::format("cannot copy the {} bytes of state \"{}\": out of memory", size, name));
+}
+
+std::uint64_t TrackedState::hash() const {
+  Checksum checksum;
+  try {
+    stream([&](std::string_view part) { checksum.add(part); });
+  } catch (const Error&) {
+    return 0;
+  }
+  return checksum.value();
+}
+
+std::size_t TrackedState::measure() const {
+  stream([](std::string_view /*part*/) {});
+  return size;
 }
 
 void TrackedState::read(std::string_view bytes) const {

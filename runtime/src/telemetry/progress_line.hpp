@@ -15,8 +15,9 @@ class ProgressLine {
  public:
   explicit ProgressLine(const JobContext& job);
 
+  [[nodiscard]] bool due(Clock::time_point now) const { return now >= due_; }
   void end_step(const LoaderRecord& loader, double fraction_done, Clock::time_point now) {
-    if (now >= due_) show(loader, fraction_done, now);
+    if (due(now)) show(loader, fraction_done, now);
   }
   void clear();
 

@@ -116,6 +116,10 @@ void Telemetry::enter(Activity part, Clock::time_point now) {
   if (self.windows->enabled()) self.windows->enter(part, now);
 }
 
+bool Telemetry::shows_progress(Clock::time_point now) const {
+  return impl_->progress->due(now);
+}
+
 void Telemetry::end_step(const LoaderRecord& loader, double fraction_done, Clock::time_point now) {
   Impl& self = *impl_;
   self.switch_to(Activity::kOther, now);

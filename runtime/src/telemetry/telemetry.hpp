@@ -49,6 +49,8 @@ class Telemetry {
   /// Collective. The step starts by waiting for data.
   void begin_step(Clock::time_point now);
   void enter(Activity part, Clock::time_point now);
+  /// Whether end_step would use its fraction.
+  [[nodiscard]] bool shows_progress(Clock::time_point now) const;
   /// Once the step is in the job's record.
   void end_step(const LoaderRecord& loader, double fraction_done, Clock::time_point now);
   /// `by_failure` if the trainer has thrown, rather than Limber to interrupt it.

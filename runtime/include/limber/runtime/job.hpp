@@ -25,6 +25,8 @@ struct TrackOptions {
   /// The state changes before `step.reduce`, as batch norm's buffers do. It is copied at the start
   /// of each optimizer step, and put back if that step fails or is skipped.
   bool rollback = false;
+  /// Ranks do not compare it. A checkpoint holds one rank's value, which all get at a restart.
+  bool may_differ = false;
 };
 
 /// Keeps a state in the job's checkpoints for as long as it lives. Declare it after the state.

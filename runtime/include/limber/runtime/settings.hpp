@@ -58,6 +58,9 @@ struct Settings {
     std::int64_t every_steps = 0;  ///< If above 0, points fall on its multiples instead.
     bool tensorboard = true;
   };
+  struct Check {
+    std::string divergence = "warn";  ///< If tracked state differs between ranks; or error, or off.
+  };
 
   std::uint64_t seed = 0;  ///< Of a fresh job; a resumed one keeps its own.
   Checkpoint checkpoint;
@@ -68,6 +71,7 @@ struct Settings {
   Trace trace;
   Memory memory;
   Metrics metrics;
+  Check check;
 };
 
 }  // namespace limber

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <optional>
 
 #include "limber/base/internal/logger.hpp"
 #include "limber/base/internal/time.hpp"
@@ -15,5 +16,11 @@ namespace limber {
 std::int64_t save_as_survivor(const std::filesystem::path& job_directory, std::uint64_t generation,
                               const std::function<std::int64_t()>& save, Seconds patience,
                               const Logger& logger);
+
+/// For a survivor that cannot save, whose exit might make its launcher end the one that can. Waits
+/// `notice` for another to begin, and then `patience` for the saved step.
+std::optional<std::int64_t> await_survivor(const std::filesystem::path& job_directory,
+                                           std::uint64_t generation, Seconds notice,
+                                           Seconds patience);
 
 }  // namespace limber

@@ -11,8 +11,9 @@ enum class Lane : std::uint8_t {
   kCalls,      ///< Group's collectives.
   kVotes,      ///< The exit flag, and the decisions that travel with it.
   kGradients,  ///< The data plane, which is only watched here.
+  kOnce,       ///< Whether a job.once succeeded.
 };
-inline constexpr std::size_t kLaneCount = 3;
+inline constexpr std::size_t kLaneCount = 4;
 
 struct OperationId {
   Lane lane = Lane::kCalls;

@@ -44,6 +44,14 @@ struct LoaderRecord {
   [[nodiscard]] double grad_var() const { return noise.grad_var(reference_batch_size); }
 };
 
+/// A place in the program's saved epoch, or outside its loops, that a rerun can recognise.
+struct ResumePoint {
+  int section = 0;
+  std::string event;  ///< Empty for none.
+
+  friend bool operator==(const ResumePoint&, const ResumePoint&) = default;
+};
+
 /// Limber's own part of a checkpoint. Nothing in it depends on the rank or the replica count.
 struct JobRecord {
   std::uint64_t seed = 0;
@@ -58,6 +66,9 @@ struct JobRecord {
   /// How far the program has come: 1 is its first job.epochs loop, 2 the code after that, and so
   /// on.
   int section = 0;
+  ResumePoint resume_point;  ///< Where the trainer's states were as they are saved.
+  std::string inexact;       ///< What a resume loses, if anything.
+  std::int64_t last_finite_step = 0;
   std::set<std::string> done_once;
   std::map<std::string, LoaderRecord> loaders;
   ProfileTable profile;

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+#include <set>
+#include <string>
+
+#include "limber/checkpoint/internal/background_saver.hpp"
+#include "state/state_registry.hpp"
+
+namespace limber {
+
+/// A rank's one copy of the states, for marks and background saves alike. The first few MiB are
+/// always copied; the large rest only if the caller and the free memory allow.
+class StateCopy {
+ public:
+  explicit StateCopy(const StateRegistry& states) : states_(states) {}
+
+  /// Where memory is ample, readies a new state's buffer, so that its first copy meets no page
+  /// faults. `bytes` may serve as that.
+  void reserve(const TrackedState& state, std::string bytes);
+
+  /// `with_large` must be false while the result of share() is in use.
+  void take(bool with_large);
+  /// The states that take() left out.
+  [[nodiscard]] const std::set<std::string>& missing() const { return missing_; }
+  [[nodiscard]] bool has_large() const { return !large_names_.empty(); }
+
+  /// Of a copy with nothing missing. Its large states are not copied again, so if it has any, an
+  /// earlier result must be out of use.
+  std::shared_ptr<Snapshot> share();
+  /// Gives the missing states as they are now.
+  void emit(const BackgroundSaver::Emit& emit) const;
+
+ private:
+  void take_large();
+
+  const StateRegistry& states_;
+  StateBytes small_;
+  std::shared_ptr<Snapshot> large_ = std::make_shared<Snapshot>();  // also holds stale buffers
+  std::set<std::string> large_names_;
+  std::set<std::string> missing_;
+};
+
+/// What copies may take of the free memory.
+std::size_t room_for_copies();
+
+}  // namespace limber
