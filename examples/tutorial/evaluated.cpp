@@ -17,7 +17,7 @@ void train(limber::Job& job) {
   limber::EvalLoader test(job, "test", held_out, {.local_batch_size = 50});
 
   for (const int epoch : job.epochs(3)) {
-    if (epoch > 0) job.once("decay", [&] { rate /= 2; });
+    if (epoch > 0) rate /= 2;
     for (auto& step : loader) {
       line.backward(step.batch(), grads.span());
       if (step.reduce(grads)) line.update(grads.span(), rate);
