@@ -103,6 +103,31 @@ TEST_F(LargeState, IsSavedWithNoAddressSpaceForACopy) {
   expect_a_saved_stop([] { cap_address_space(kStateBytes * 7 / 4); });
 }
 
+TEST_F(LargeState, IsHeldOnlyOnceMoreWhileARerunIsUndone) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "a sanitizer's own memory would count";
+#endif
+  const Trainer trainer = [](Job& job) {
+    std::vector<char> state(kStateBytes);
+    const auto saved = job.track("state", state);
+    Gradients gradients(job, 1);
+    Blank blank;
+    DataLoader loader(job, "train", blank, {.batch_size = 1});
+    for ([[maybe_unused]] const int epoch : job.epochs(1)) {
+      ++state.back();
+      for (auto& step : loader) {
+        if (step.reduce(gradients) && step.number() == 3) job.request_stop();
+      }
+    }
+    EXPECT_EQ(state.back(), 1);
+    rusage usage{};
+    ::getrusage(RUSAGE_SELF, &usage);
+    EXPECT_LT(usage.ru_maxrss << 10, kStateBytes * 5 / 2);
+  };
+  ASSERT_TRUE(start(1, trainer).all_exit_with(exit_code::kStopped));
+  EXPECT_TRUE(start(1, trainer).all_exit_with(0));
+}
+
 // A state that takes too long to serialise to be copied at every mark.
 Trainer swapping(const std::function<void(Job&)>& in_evaluation) {
   return [=](Job& job) {
@@ -126,6 +151,7 @@ Trainer swapping(const std::function<void(Job&)>& in_evaluation) {
       weight = -weight;
     }
     job.log("weight {}", weight);
+    for ([[maybe_unused]] auto& step : held_out) in_evaluation(job);
   };
 }
 
@@ -136,6 +162,9 @@ TEST_F(LargeState, MakesAStopInAnEvaluationWaitForTheNextMark) {
   Cluster resumed = start(2, swapping([](Job& /*job*/) {}));
   ASSERT_TRUE(resumed.all_exit_with(0));
   EXPECT_EQ(resumed[0].out(), "weight 6\n");
+  // After the last loop no mark will come, and none is needed.
+  EXPECT_TRUE(
+      start(1, swapping([](Job& job) { job.request_stop(); })).all_exit_with(exit_code::kStopped));
 }
 
 TEST_F(LargeState, MakesARescueInAnEvaluationWarn) {

@@ -6,16 +6,16 @@ namespace limber {
 namespace {
 
 // Compared before the checkpoint is read, which ranks without a directory would not take part in.
-const JobContext& agree_on_settings(const JobContext& job) {
-  const Settings& settings = job.settings;
+JobRecord agree_on_fresh_record(ControlPlane& plane, const Process& process) {
+  const Settings& settings = process.settings;
   require_same_on_all_ranks(
-      job.plane, "the settings",
-      {{"LIMBER_DIR", job.directory.empty() ? "unset" : "set"},
+      plane, "the settings",
+      {{"LIMBER_DIR", process.launch.directory.empty() ? "unset" : "set"},
        {"seed", std::to_string(settings.seed)},
        {"check.divergence", settings.check.divergence},
        {"limit.steps", text_of(settings.limit.steps)},
        {"limit.non_finite_steps", std::to_string(settings.limit.non_finite_steps)}});
-  return job;
+  return {.seed = settings.seed};
 }
 
 void log_start(const JobContext& job, bool resumed) {
@@ -36,7 +36,7 @@ void log_start(const JobContext& job, bool resumed) {
 JobCore::JobCore(Process& owner, const GroupOptions& launch, std::optional<Lease> lease,
                  const Logger& log)
     : plane_(launch, log),
-      record_{.seed = owner.settings.seed},
+      record_(agree_on_fresh_record(plane_, owner)),
       process(owner),
       job{owner.settings,
           owner.launch.directory,
@@ -48,10 +48,10 @@ JobCore::JobCore(Process& owner, const GroupOptions& launch, std::optional<Lease
       timer(job),
       telemetry(job, timer, process.launched),
       marks(job, states, telemetry),
-      checkpointer(agree_on_settings(job), std::move(lease), states, marks, telemetry),
+      checkpointer(job, std::move(lease), states, marks, telemetry),
       resumed(checkpointer.restore(checkpointer.load_newest())),
       position(record_, job.settings.limit.steps, job.job_log),
-      replay(states, record_.resume_point),
+      replay(states, marks.copy(), record_.resume_point),
       memory_guard(job.directory, plane_.rank(), plane_.roster().generation, log),
       reducer_(plane_, job.settings.network.shared_memory, log),
       participants(states),

@@ -133,8 +133,8 @@ void StopPoints::set_hurry(bool hurry) {
 
 // On rank 0, for a stop in an evaluation. Returns the exit code if the ranks should leave now.
 std::optional<int> StopPoints::save_to_leave() {
-  const bool exact = marks_.exact();
   const bool after_step = marks_.source() == Marks::Source::kAfterStep;
+  const bool exact = marks_.exact() || (!after_step && checkpointer_.is_durable());
   const bool must_leave = exact || !checkpointer_.enabled() || time_limit_.is_up() ||
                           (leave_at_ && Clock::now() >= *leave_at_);
   try {
@@ -223,7 +223,10 @@ void StopPoints::note_unwinding() noexcept {
   saved_while_unwinding_ = false;
   if (interrupted_with_ || !stop_wanted() || phase_ != Phase::kBetweenSteps) return;
   try {
-    if (const auto step = checkpointer_.rescue()) job_.log.info("step {} is saved", *step);
+    // A rank without a copy leaves it to the others, who hear of its failure next.
+    const auto step =
+        marks_.source() == Marks::Source::kNone ? std::nullopt : checkpointer_.rescue();
+    if (step) job_.log.info("step {} is saved", *step);
     saved_while_unwinding_ = true;
   } catch (const std::exception& error) {
     job_.log.error("cannot save step {}: {}", job_.record.step, error.what());

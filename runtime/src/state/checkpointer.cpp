@@ -87,7 +87,7 @@ void Checkpointer::start_saver() {
 }
 
 // Without the resume point: where only that has moved, the last checkpoint resumes just as exactly.
-std::string Checkpointer::encode_position() {
+std::string Checkpointer::encode_position() const {
   JobRecord record = record_;
   record.resume_point = {};
   record.inexact = marks_.source() == Source::kAfterStep ? "after a step" : "";
@@ -249,7 +249,7 @@ void Checkpointer::save_at_rest(const std::string& tag, bool live) {
 std::optional<std::int64_t> Checkpointer::rescue() {
   // Before its first step a fresh job has nothing to lose, and may not have tracked everything.
   if (!store_ || (!resumed_ && record_.step == 0)) return std::nullopt;
-  if (marks_.source() == Source::kSaved || encode_position() == durable_position_) {
+  if (marks_.source() == Source::kSaved || is_durable()) {
     return record_.step;
   }
   const Seconds patience =

@@ -31,6 +31,9 @@ class Checkpointer {
   [[nodiscard]] bool enabled() const { return store_.has_value(); }
   [[nodiscard]] std::int64_t last_saved_step() const { return last_saved_step_; }
 
+  /// Whether the job has not moved since a save that it waited for.
+  [[nodiscard]] bool is_durable() const { return encode_position() == durable_position_; }
+
   /// Starts a background save if one is due. Throws if a later launch has taken the directory.
   void save_if_due(Clock::time_point now);
   /// False if it must wait for an exact source, or for the copy to be free. Without room for a
@@ -65,7 +68,7 @@ class Checkpointer {
  private:
   void receive(StateBytes saved, std::size_t count);
   void start_saver();
-  [[nodiscard]] std::string encode_position();
+  [[nodiscard]] std::string encode_position() const;
   void label(Snapshot& snapshot, const std::string& loss);
   void write_now(bool live);
   void try_write_now(bool live);

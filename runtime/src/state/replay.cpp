@@ -2,7 +2,6 @@
 
 #include "limber/base/error.hpp"
 #include "limber/checkpoint/internal/checksum.hpp"
-#include "state/state_copy.hpp"
 
 namespace limber {
 
@@ -20,19 +19,21 @@ void Replay::end() {
   if (!pending()) return;
   target_ = {};
   arrived_ = true;
-  const auto all = std::exchange(held_, std::nullopt);
+  auto all = std::exchange(held_, std::nullopt);
   if (!all) return;
-  for (const auto& [name, held] : *all) {
+  for (auto& [name, held] : *all) {
     const auto state = states_.find(name);
+    if (!state || held.hash == 0) continue;
     // Only where it must, since a second load may append or reallocate.
-    if (!state || held.hash == 0 || state->hash() == held.hash) continue;
-    if (!held.bytes) {
+    const bool changed = state->hash() != held.hash;
+    if (changed && !held.bytes) {
       throw Error(fmt::format(
           "state \"{}\" was changed by code that ran again after the restart, and there was no "
           "memory for the copy that would undo it; put that code in job.once",
           name));
     }
-    state->read(*held.bytes);
+    if (changed) state->read(*held.bytes);
+    if (held.borrowed && held.bytes) copy_.reserve(*state, std::move(*held.bytes));
   }
 }
 
@@ -48,17 +49,19 @@ void Replay::hold_all() {
 
 void Replay::note_tracked(const TrackedState& state) {
   if (!held_) return;
-  std::string bytes;
-  const bool fits =
-      (state.size <= kSmallStateBytes && state.write_within(bytes, kSmallStateBytes)) ||
-      (state.size <= room_for_copies() && state.write_within(bytes, room_for_copies()));
+  std::string bytes = copy_.lend(state.name);
+  const bool borrowed = !bytes.empty();
+  const auto fits_in = [&](std::size_t room) {
+    return state.size <= room && state.write_within(bytes, room);
+  };
+  const bool fits = fits_in(kSmallStateBytes) || fits_in(bytes.size() + room_for_copies());
   if (!fits) {
     (*held_)[state.name] = {state.hash()};
     return;
   }
   Checksum checksum;
   checksum.add(bytes);
-  (*held_)[state.name] = {checksum.value(), std::move(bytes)};
+  (*held_)[state.name] = {checksum.value(), std::move(bytes), borrowed};
 }
 
 }  // namespace limber

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "limber/runtime/internal/job_record.hpp"
+#include "state/state_copy.hpp"
 #include "state/state_registry.hpp"
 
 namespace limber {
@@ -14,8 +15,9 @@ namespace limber {
 /// does before that stays.
 class Replay {
  public:
-  Replay(const StateRegistry& states, ResumePoint saved_at)
-      : states_(states), target_(std::move(saved_at)) {}
+  /// No mark is in force during a rerun, so it borrows the memory of `copy`.
+  Replay(const StateRegistry& states, StateCopy& copy, ResumePoint saved_at)
+      : states_(states), copy_(copy), target_(std::move(saved_at)) {}
 
   /// Whether the saved point is still ahead.
   [[nodiscard]] bool pending() const { return !target_.event.empty(); }
@@ -37,11 +39,13 @@ class Replay {
   struct Held {
     std::uint64_t hash = 0;
     std::optional<std::string> bytes;  // unless there was no room
+    bool borrowed = false;
   };
 
   void hold_all();
 
   const StateRegistry& states_;
+  StateCopy& copy_;
   ResumePoint target_;
   std::optional<std::map<std::string, Held>> held_;
   bool arrived_ = false;

@@ -21,6 +21,12 @@ void StateCopy::reserve(const TrackedState& state, std::string bytes) {
   large_->states.try_emplace(state.name, std::move(bytes));
 }
 
+std::string StateCopy::lend(const std::string& name) {
+  if (large_.use_count() > 1) return {};
+  auto entry = large_->states.extract(name);
+  return entry ? std::move(entry.mapped()) : std::string();
+}
+
 void StateCopy::take(bool with_large) {
   StateBytes reusable = std::exchange(small_, {});
   large_names_.clear();

@@ -19,6 +19,9 @@ class StateCopy {
   /// faults. `bytes` may serve as that.
   void reserve(const TrackedState& state, std::string bytes);
 
+  /// Gives up a state's buffer, which spoils the copy until the next take().
+  std::string lend(const std::string& name);
+
   /// `with_large` must be false while the result of share() is in use.
   void take(bool with_large);
   /// The states that take() left out.

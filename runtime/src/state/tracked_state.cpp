@@ -103,10 +103,10 @@ bool TrackedState::write_within(std::string& bytes, std::size_t room) const {
     stream([&](std::string_view part) {
       fits = fits && part.size() <= room - written;
       if (!fits) return;
-      const std::size_t in_place = std::min(part.size(), bytes.size() - written);
-      bulk_copy(bytes.data() + written, part.data(), in_place);
+      const std::string_view in_place = part.substr(0, bytes.size() - written);
+      bulk_copy(bytes.data() + written, in_place.data(), in_place.size());
       if (bytes.empty()) bytes.reserve(std::min(size, room));
-      bytes.append(part.substr(in_place));
+      bytes.append(part.substr(in_place.size()));
       written += part.size();
     });
   } catch (const Error&) {
