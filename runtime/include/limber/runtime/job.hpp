@@ -103,16 +103,17 @@ class Job {
   detail::LoopRange<const int> effective_epochs(double count);
 
   /// Collective. Runs `action` unless it ran before a restart: once an epoch inside the epochs
-  /// loop, and once in the job's life outside it.
+  /// loop, and once in the job's life outside it. It counts as run only if it has ended on every
+  /// rank.
   void once(const std::string& name, const std::function<void()>& action);
 
   /// Any rank may ask for these three; inside a training step they wait for its end.
-  /// Saves in the background.
+  /// Saves in the background: in the epochs loop, the states from which a resume is exact.
   void checkpoint();
   /// Saves and exits with 143, as SIGTERM does. Thread-safe.
   void request_stop();
   /// Ends training for good: the pass ends, the rest of the epoch's body runs, and the job is
-  /// saved.
+  /// saved. Code that runs again after a restart, before the saved point, asks in vain.
   void finish(const std::string& reason);
 
   /// Prints a line on rank 0's standard output, and flushes it.
