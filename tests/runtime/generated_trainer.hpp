@@ -25,7 +25,18 @@ class GeneratedTrainer {
   void run(Job& job, const Probe& probe) const { Run(job, probe).all(program_); }
 
  private:
-  enum class Kind { kChange, kPass, kStream, kEvaluation, kOnce, kCheckpoint, kBreak, kLoop };
+  enum class Kind {
+    kChange,
+    kPass,
+    kStream,
+    kEvaluation,
+    kOnce,
+    kKeepBest,
+    kCheckpoint,
+    kFinish,
+    kBreak,
+    kLoop
+  };
 
   struct Statement {
     Kind kind;
@@ -67,6 +78,8 @@ class GeneratedTrainer {
         if (each.kind == Kind::kStream) stream();
         if (each.kind == Kind::kEvaluation) evaluate();
         if (each.kind == Kind::kOnce) once(each);
+        if (each.kind == Kind::kKeepBest) keep_best(each);
+        if (each.kind == Kind::kFinish && job_.epoch() == each.epoch) job_.finish("good enough");
         if (each.kind == Kind::kCheckpoint && in_loop_) job_.checkpoint();
         if (each.kind == Kind::kLoop) loop(each);
       }
@@ -131,12 +144,22 @@ class GeneratedTrainer {
       });
     }
 
+    // A job.once in the middle of a swap, behind a test that the code before it makes false.
+    void keep_best(const Statement& statement) {
+      if (best_ == weights_) return;
+      best_ = weights_;
+      const std::uint64_t trained = std::exchange(weights_, average_);
+      once(statement);
+      weights_ = trained;
+    }
+
     Job& job_;
     const Probe& probe_;
-    std::uint64_t weights_ = 1, average_ = 2, schedule_ = 3;
+    std::uint64_t weights_ = 1, average_ = 2, schedule_ = 3, best_ = 0;
     int cursor_ = 0;
-    std::array<Tracked, 4> saved_{job_.track("weights", weights_), job_.track("average", average_),
-                                  job_.track("schedule", schedule_), job_.track("cursor", cursor_)};
+    std::array<Tracked, 5> saved_{job_.track("weights", weights_), job_.track("average", average_),
+                                  job_.track("schedule", schedule_), job_.track("cursor", cursor_),
+                                  job_.track("best", best_)};
     Gradients gradients_{job_, 1};
     Indices four_{4}, six_{6};
     DataLoader<Indices> first_{job_, "first", four_, {.batch_size = 2, .halve_steps = false}};
@@ -150,9 +173,9 @@ class GeneratedTrainer {
   Statement make(Kind kind) { return {kind, ++ids_, below(4)}; }
 
   Statement make_any() {
-    constexpr std::array kKinds{Kind::kChange,     Kind::kChange,     Kind::kPass,
-                                Kind::kStream,     Kind::kOnce,       Kind::kOnce,
-                                Kind::kEvaluation, Kind::kEvaluation, Kind::kCheckpoint};
+    constexpr std::array kKinds{
+        Kind::kChange, Kind::kChange,     Kind::kPass,       Kind::kStream,   Kind::kOnce,
+        Kind::kOnce,   Kind::kEvaluation, Kind::kEvaluation, Kind::kKeepBest, Kind::kCheckpoint};
     return make(kKinds.at(below(kKinds.size())));
   }
 
@@ -165,6 +188,7 @@ class GeneratedTrainer {
     };
     insert(make(Kind::kPass));
     if (loop.variant == 0) insert({.kind = Kind::kBreak, .epoch = epochs_ - 1});
+    if (loop.variant == 1) insert({.kind = Kind::kFinish, .epoch = epochs_ - 1});
     return loop;
   }
 

@@ -104,6 +104,46 @@ TEST_F(WholeState, OneRankMayCatchWhatItsOnceThrowsAndTryAgainOrGoOn) {
   }
 }
 
+TEST_F(WholeState, AOnceWhoseOwnChangeGuardsItKeepsThatChange) {
+  const auto phased = [](bool stop) {
+    return [=](Job& job) {
+      Model model(job);
+      int phase = 0;
+      const auto saved = job.track("phase", phase);
+      EvalLoader held_out(job, "held out", model.numbers, {.local_batch_size = 1});
+      for ([[maybe_unused]] const int epoch : job.epochs(2)) {
+        model.pass();
+        if (phase == 0) job.once("thaw", [&] { model.weight *= static_cast<float>(++phase + 1); });
+        for ([[maybe_unused]] auto& step : held_out) {
+          if (stop) job.request_stop();
+        }
+        model.weight += 100;
+      }
+    };
+  };
+  ASSERT_TRUE(launch(1, exit_code::kStopped, phased(true)));
+  ASSERT_TRUE(launch(1, 0, phased(false)));
+  EXPECT_THAT(output, Not(HasSubstr("warning")));
+  EXPECT_EQ(saved_weight(), "212");
+}
+
+TEST_F(WholeState, AOnceAfterTheTrainingDoesNotSaveALargeStateInMidSwap) {
+  ASSERT_TRUE(launch(2, 0, [](Job& job) {
+    Model model(job);
+    std::vector<char> large(16 << 20, 'a');
+    const auto saved = job.track("large", large);
+    model.train(1);
+    large.back() = 'b';
+    job.once("export", [] {});
+    large.back() = 'a';
+  }));
+  EXPECT_TRUE(launch(1, 0, [](Job& job) {
+    std::vector<char> large;
+    const auto saved = job.track("large", large);
+    EXPECT_EQ(large.back(), 'a');
+  }));
+}
+
 TEST_F(WholeState, ASurvivorKeepsAModelWhoseHandleHasEnded) {
   const auto publishing = [](bool die) {
     return [=](Job& job) {

@@ -119,7 +119,8 @@ void Job::once(const std::string& name, const std::function<void()>& action) {
 
 void Job::checkpoint() {
   core_->stops.check_alive();
-  const bool after_training = core_->position.at_rest() && !core_->replay.rerunning();
+  const bool after_training =
+      core_->position.at_rest() && !core_->replay.rerunning() && !core_->replay.awaits_once();
   const bool outside = !core_->position.in_loop() && core_->stops.phase() == Phase::kBetweenSteps &&
                        (after_training || core_->marks.frozen() || !core_->position.any_begun());
   if (!outside || rank() != 0) return core_->stops.request_checkpoint();
@@ -127,7 +128,7 @@ void Job::checkpoint() {
   const bool marked = core_->marks.source() == Marks::Source::kCopy;
   if (marked) core_->marks.reach({});
   core_->checkpointer.save_live_in_background();
-  if (marked) core_->marks.set({});
+  if (marked) core_->marks.set_at_rest({});
 }
 
 void Job::request_stop() {
@@ -139,6 +140,7 @@ void Job::finish(const std::string& reason) {
   if (core_->replay.rerunning()) return;
   core_->process.finish_requested =
       reason.empty() ? "no reason given" : reason.substr(0, kMaxReasonBytes);
+  core_->checkpointer.note_finish(core_->process.finish_requested);
 }
 
 void Job::scalar(std::string_view name, double value) {

@@ -26,7 +26,10 @@ bool EpochLoop::enter() {
 
   const bool arrived = replay_.reach(position_.point(kBetweenEpochs));
   if (position_.has_epoch()) stops_.settle();  // which may decide to finish
-  if (position_.has_epoch()) return begin_epoch(arrived || !job_.record.epoch_begun);
+  if (position_.has_epoch()) {
+    if (!job_.record.epoch_begun) replay_.end();
+    return begin_epoch(arrived || !job_.record.epoch_begun);
+  }
   position_.note_empty_loop();
   end_loop();
   return false;
@@ -46,10 +49,7 @@ bool EpochLoop::advance() {
 
 bool EpochLoop::begin_epoch(bool at_its_start) {
   const ResumePoint point = position_.point(kBetweenEpochs);
-  if (at_its_start) {
-    replay_.end();
-    stops_.act_at(point);
-  }
+  if (at_its_start) stops_.act_at(point);
   position_.begin_epoch();
   if (at_its_start) marks_.set(point);
   epoch_ = job_.record.epoch;
@@ -65,8 +65,8 @@ void EpochLoop::end_loop() {
   const ResumePoint after = position_.point(kAfterLoop);
   const bool arrived = replay_.reach(after);
   if (position_.cut_short()) marks_.freeze(Marks::Source::kSaved);
-  if (here) marks_.set(last);
-  if (arrived && !job_.record.epoch_begun) marks_.set(after);
+  if (here) marks_.set_at_rest(last);
+  if (arrived && !job_.record.epoch_begun) marks_.set_at_rest(after);
 }
 
 // The last moment at which the trainer's objects are known to be alive.
@@ -90,7 +90,7 @@ void EpochLoop::leave_by_break() {
   const ResumePoint after = position_.point(kAfterLoop);
   marks_.reach(after);
   checkpointer_.save_alone();
-  marks_.set(after);
+  marks_.set_at_rest(after);
 }
 
 }  // namespace limber

@@ -51,7 +51,7 @@ JobCore::JobCore(Process& owner, const GroupOptions& launch, std::optional<Lease
       checkpointer(job, std::move(lease), states, marks, telemetry),
       resumed(checkpointer.restore(checkpointer.load_newest())),
       position(record_, job.settings.limit.steps, job.job_log),
-      replay(states, marks.copy(), record_.resume_point),
+      replay(marks.replay()),
       memory_guard(job.directory, plane_.rank(), plane_.roster().generation, log),
       reducer_(plane_, job.settings.network.shared_memory, log),
       participants(states),

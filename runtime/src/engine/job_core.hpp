@@ -49,7 +49,7 @@ struct JobCore {
   Checkpointer checkpointer;
   const bool resumed;  ///< The parts after this one find the record restored.
   ProgramPosition position;
-  Replay replay;
+  Replay& replay;
   MemoryGuard memory_guard;
   Hints hints;
 

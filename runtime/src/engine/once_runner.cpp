@@ -6,9 +6,12 @@ namespace limber {
 
 void OnceRunner::run(const std::string& name, const std::function<void()>& action) {
   const std::string key = position_.once_key(name);
-  const ResumePoint point = position_.point("once " + name);
+  const ResumePoint point = position_.point(fmt::format("once(\"{}\")", name));
   if (job_.record.done_once.contains(key)) {
-    if (replay_.rerunning() && replay_.reach(point)) marks_.set(point);
+    if (!replay_.awaits_once()) return;
+    const auto before = marks_.hash_before_once();
+    replay_.skip_once(point);
+    marks_.note_once(point, before);
     return;
   }
   // The epoch has not come this far: the step limit has only let its body run out.
@@ -25,18 +28,18 @@ void OnceRunner::run(const std::string& name, const std::function<void()>& actio
     attempt.ended = true;
     if (marks_.frozen()) return;
     job_.record.done_once.insert(key);
-    if (between_steps) marks_.set_if_changed(point, std::nullopt);
+    if (between_steps) marks_.note_once(point, attempt.before);
     return;
   }
 
   attempt = {epoch};
-  const std::optional<std::uint64_t> before = between_steps ? marks_.fingerprint() : std::nullopt;
+  if (between_steps) attempt.before = marks_.hash_before_once();
   if (!ran_everywhere(name, action, attempt) || marks_.frozen()) return;
   job_.record.done_once.insert(key);
   if (!between_steps) return;
-  marks_.set_if_changed(point, before);
+  marks_.note_once(point, std::exchange(attempt.before, std::nullopt));
   // After the last loop no other save would record it.
-  if (position_.at_rest() && !replay_.rerunning()) {
+  if (position_.at_rest() && !replay_.rerunning() && !replay_.awaits_once()) {
     checkpointer_.save_at_rest(fmt::format("job.once(\"{}\")", name),
                                /*live=*/marks_.source() != Marks::Source::kCopy);
   }
@@ -46,10 +49,11 @@ void OnceRunner::run(const std::string& name, const std::function<void()>& actio
 bool OnceRunner::ran_everywhere(const std::string& name, const std::function<void()>& action,
                                 Attempt& attempt) {
   const auto tell = [&](std::string failure) {
-    return job_.plane.start(Lane::kOnce, fmt::format("the end of job.once(\"{}\")", name),
-                            std::move(failure), [](std::string& all, std::string_view one) {
-                              if (all.empty()) all = one;
-                            });
+    return job_.plane.start(
+        Lane::kOnce, fmt::format("the end of job.once(\"{}\"), which every rank must call", name),
+        std::move(failure), [](std::string& all, std::string_view one) {
+          if (all.empty()) all = one;
+        });
   };
   try {
     position_.run_once(name, action);

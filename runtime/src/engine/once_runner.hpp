@@ -29,6 +29,7 @@ class OnceRunner {
   struct Attempt {
     int epoch = 0;
     bool ended = false;
+    std::optional<Marks::Hashes> before;
   };
 
   bool ran_everywhere(const std::string& name, const std::function<void()>& action,

@@ -72,7 +72,7 @@ bool StepEngine::open_pass() {
     } else if (core_.position.cut_short()) {
       core_.marks.freeze(Marks::Source::kSaved);
     } else if (core_.replay.reach(end_of_pass())) {
-      core_.marks.set(end_of_pass());
+      mark_end_of_pass();
     }
   }
   return !pass_replayed_;
@@ -80,6 +80,11 @@ bool StepEngine::open_pass() {
 
 ResumePoint StepEngine::end_of_pass() const {
   return {pass_point_.section, "the end of " + pass_point_.event};
+}
+
+void StepEngine::mark_end_of_pass() {
+  core_.position.in_loop() ? core_.marks.set(end_of_pass())
+                           : core_.marks.set_at_rest(end_of_pass());
 }
 
 // After a restart the outer pass goes on in its middle, and the inner ones could not be told apart.
@@ -347,7 +352,7 @@ void StepEngine::abandon_pass(bool by_exception) {
   core_.position.end_pass(name_, /*by_trainer=*/true);
   core_.marks.reach(end_of_pass());
   if (!core_.position.in_loop()) core_.checkpointer.save_alone();
-  core_.marks.set(end_of_pass());
+  mark_end_of_pass();
 }
 
 void StepEngine::end_pass() {
@@ -372,7 +377,7 @@ void StepEngine::close_pass(bool by_trainer) {
   core_.stops.act_at(point);
   if (cut_short || !core_.position.in_loop()) core_.stops.save_at(point, "the save after a pass");
   // The rest of the epoch's body then runs early, and must not count if the limit is raised.
-  cut_short ? core_.marks.freeze(Marks::Source::kSaved) : core_.marks.set(point);
+  cut_short ? core_.marks.freeze(Marks::Source::kSaved) : mark_end_of_pass();
 }
 
 std::uint64_t StepEngine::seed() const {

@@ -70,6 +70,7 @@ class StepEngine {
   void enter(Stage stage);
   void refuse_inside_another_pass() const;
   [[nodiscard]] ResumePoint end_of_pass() const;
+  void mark_end_of_pass();
   void close_pass(bool by_trainer);
   void require_equal_counts();
   void start_timing(Clock::time_point now);

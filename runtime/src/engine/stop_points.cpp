@@ -181,7 +181,8 @@ Vote StopPoints::cast() {
 }
 
 void StopPoints::obey(const Vote& result) {
-  if (!result.finish_reason.empty() && !job_.record.finish_reason) {
+  const bool finishes = !result.finish_reason.empty() && !job_.record.finish_reason;
+  if (finishes) {
     job_.record.finish_reason = result.finish_reason;
     job_.job_log.info("finishing at step {}: {}", job_.record.step, result.finish_reason);
   }
@@ -195,6 +196,8 @@ void StopPoints::obey(const Vote& result) {
   comparison_agreed_ = comparison_agreed_ || result.fields.compare != 0;
   if (result.fields.leave == 0) return;
   job_.plane.expect_departures();
+  // Rank 0 had saved before it heard of the finish.
+  if (finishes && result.fields.leave == exit_code::kStopped) stop();
   job_.plane.barrier("the end of a stop");
   leave(result.fields.leave);
 }

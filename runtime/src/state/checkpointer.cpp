@@ -57,7 +57,6 @@ bool Checkpointer::restore(std::optional<Snapshot> snapshot) {
     if (const std::string loss = std::exchange(record_.inexact, {}); !loss.empty()) {
       job_.job_log.warn("the checkpoint is inexact: {}", loss);
     }
-    marks_.note_restored();
     durable_position_ = encode_position();
     last_saved_step_ = record_.step;
   }
@@ -76,6 +75,8 @@ void Checkpointer::receive(StateBytes saved, std::size_t count) {
   const auto record = received.extract(std::string(kJobRecordState));
   if (!record) throw Error(fmt::format("the checkpoint has no state \"{}\"", kJobRecordState));
   record_ = decode_job_record(record.mapped());
+  const auto journal = received.extract(kOnceJournalState);
+  marks_.note_restored(journal ? decode_once_journal(journal.mapped()) : OnceJournal());
   states_.resume_from(std::move(received));
 }
 
@@ -86,9 +87,15 @@ void Checkpointer::start_saver() {
   marks_.copy_in_use = [this] { return saver_->busy(); };
 }
 
+JobRecord Checkpointer::record_to_save() const {
+  JobRecord record = record_;
+  if (!record.finish_reason) record.finish_reason = finish_asked_;
+  return record;
+}
+
 // Without the resume point: where only that has moved, the last checkpoint resumes just as exactly.
 std::string Checkpointer::encode_position() const {
-  JobRecord record = record_;
+  JobRecord record = record_to_save();
   record.resume_point = {};
   record.inexact = marks_.source() == Source::kAfterStep ? "after a step" : "";
   return encode_job_record(record);
@@ -99,7 +106,7 @@ std::string Checkpointer::encode_profile() const {
 }
 
 void Checkpointer::label(Snapshot& snapshot, const std::string& loss) {
-  JobRecord record = record_;
+  JobRecord record = record_to_save();
   record.inexact = loss;
   if (job_.plane.rank() != 0) {
     JobRecord timings = decode_job_record(rank_0_profile_);
@@ -240,7 +247,7 @@ void Checkpointer::save_alone() {
 void Checkpointer::save_at_rest(const std::string& tag, bool live) {
   resting_at_ = record_.step;
   on_rank_0(job_.plane, tag, [&] {
-    if (saver_) write_now(live || !marks_.exact());
+    if (saver_) write_now(live);
     return std::string();
   });
   if (enabled()) durable_position_ = encode_position();

@@ -34,6 +34,9 @@ class Checkpointer {
   /// Whether the job has not moved since a save that it waited for.
   [[nodiscard]] bool is_durable() const { return encode_position() == durable_position_; }
 
+  /// Saves hold it from now on, ahead of the vote: the code that has asked may not run again.
+  void note_finish(const std::string& reason) { finish_asked_ = reason; }
+
   /// Starts a background save if one is due. Throws if a later launch has taken the directory.
   void save_if_due(Clock::time_point now);
   /// False if it must wait for an exact source, or for the copy to be free. Without room for a
@@ -68,6 +71,7 @@ class Checkpointer {
  private:
   void receive(StateBytes saved, std::size_t count);
   void start_saver();
+  [[nodiscard]] JobRecord record_to_save() const;
   [[nodiscard]] std::string encode_position() const;
   void label(Snapshot& snapshot, const std::string& loss);
   void write_now(bool live);
@@ -88,6 +92,7 @@ class Checkpointer {
   std::int64_t last_saved_step_ = -1;
   Clock::time_point last_saved_at_ = Clock::now();
   std::optional<std::int64_t> resting_at_;  // the step of the last save_at_rest
+  std::optional<std::string> finish_asked_;
   bool saved_large_ = false;
   std::string rank_0_profile_;
 };

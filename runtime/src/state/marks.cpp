@@ -23,7 +23,7 @@ Marks::Marks(const JobContext& job, const StateRegistry& states, Telemetry& tele
     : job_(job), states_(states), telemetry_(telemetry), keeps_large_(keeps_large(job)) {}
 
 bool Marks::exact() const {
-  return source_ == Source::kCopy ? copy_.missing().empty() : source_ != Source::kAfterStep;
+  return source() == Source::kCopy ? copy_.missing().empty() : source() != Source::kAfterStep;
 }
 
 std::string Marks::loss() const {
@@ -48,21 +48,36 @@ void Marks::reach(const ResumePoint& point) {
 }
 
 void Marks::set(const ResumePoint& point) {
-  if (frozen_) return;
-  // A background save at this very point has made the copy already.
-  if (source_ != Source::kLive || job_.record.resume_point != point) reach(point);
-  hold(/*may_take_large=*/true);
+  hold(point, /*at_any_cost=*/false);
 }
 
-void Marks::hold(bool may_take_large) {
+void Marks::set_at_rest(const ResumePoint& point) {
+  hold(point, /*at_any_cost=*/job_.plane.rank() == 0);
+}
+
+void Marks::hold(const ResumePoint& point, bool at_any_cost) {
+  if (frozen_) return;
+  // A background save at this very point may have made the copy already.
+  if (source_ != Source::kLive || job_.record.resume_point != point) reach(point);
+  journal_.clear();
+  at_rest_ = at_any_cost;
   source_ = job_.directory.empty() ? Source::kNone : Source::kCopy;
   if (source_ == Source::kNone || std::exchange(copy_is_live_, false)) return;
   const Clock::time_point began = Clock::now();
   const std::size_t bytes = states_.size();
-  copy_live(keeps_large_ && may_take_large && time_.affords(bytes));
+  copy_live(at_any_cost || (keeps_large_ && time_.affords(bytes)));
   copy_is_live_ = false;
-  time_.charge(exact() ? bytes : 0, began);
-  if (!keeps_large_ && !exact()) source_ = Source::kNone;
+  if (!at_any_cost) time_.charge(copy_.missing().empty() ? bytes : 0, began);
+  give_up_if_not_keeper();
+}
+
+void Marks::give_up_if_not_keeper() {
+  if (!keeps_large_ && !copy_.missing().empty()) source_ = Source::kNone;
+}
+
+void Marks::note_restored(OnceJournal journal) {
+  source_ = Source::kSaved;
+  replay_.resume(job_.record.resume_point, std::move(journal));
 }
 
 void Marks::leave_step() {
@@ -80,29 +95,43 @@ void Marks::copy_live(bool with_large) {
   copy_is_live_ = copy_.missing().empty();
 }
 
-std::optional<std::uint64_t> Marks::fingerprint() {
-  if (source_ != Source::kCopy || !exact()) return std::nullopt;
-  if (copy_.has_large() && !time_.affords(3 * states_.size())) return std::nullopt;
-  return hash_all();
+std::optional<Marks::Hashes> Marks::hash_before_once() {
+  if (source_ != Source::kCopy) return std::nullopt;
+  return hash_states(copy_.missing().empty() && (at_rest_ || time_.affords(3 * states_.size())));
 }
 
-std::uint64_t Marks::hash_all() {
+Marks::Hashes Marks::hash_states(bool with_large) {
   const Clock::time_point began = Clock::now();
-  Checksum all;
-  all.add(job_.record.resume_point.event);  // which a job.once inside this one may move
+  Hashes hashes{.with_large = with_large};
   states_.for_each_tracked([&](const TrackedState& state) {
-    all.add(state.name);
-    all.add(detail::to_bytes(state.hash()));
+    if (with_large || !copy_.is_large(state.name)) hashes.by_state[state.name] = state.hash();
   });
   time_.charge(0, began);
-  return all.value();
+  return hashes;
 }
 
-void Marks::set_if_changed(const ResumePoint& point, std::optional<std::uint64_t> before) {
-  if (source_ != Source::kCopy || (before && hash_all() == *before)) return;
-  reach(point);
-  // Unchanged states may be in the middle of a swap, which only a save that warns may write.
-  hold(/*may_take_large=*/before.has_value());
+void Marks::note_once(const ResumePoint& point, const std::optional<Hashes>& before) {
+  if (source_ != Source::kCopy || !before) return;
+  if (!before->with_large) copy_.distrust_large();
+  const Hashes after = hash_states(before->with_large);
+  if (after.by_state != before->by_state) {
+    const bool plain_code_ran = std::ranges::any_of(before->by_state, [this](const auto& state) {
+      const std::string* const copied = copy_.find(state.first);
+      return copied != nullptr && checksum_of(*copied) != state.second;
+    });
+    for (const auto& [name, hash] : after.by_state) {
+      const auto was = before->by_state.find(name);
+      if (was != before->by_state.end() && was->second == hash) continue;
+      OnceChanges& changes =
+          journal_.try_emplace(name, OnceChanges{.last = job_.record.resume_point}).first->second;
+      const std::string* const copied = copy_.is_large(name) ? nullptr : copy_.find(name);
+      if (plain_code_ran && copied != nullptr) changes.earlier.push_back({changes.last, *copied});
+      changes.last = point;
+      copy_.retake(*states_.find(name), keeps_large_ && !copy_in_use());
+    }
+    copy_.add(kOnceJournalState, encode_once_journal(journal_));
+  }
+  give_up_if_not_keeper();
 }
 
 }  // namespace limber

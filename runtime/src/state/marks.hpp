@@ -5,6 +5,7 @@
 
 #include "common/job_context.hpp"
 #include "common/time_share.hpp"
+#include "state/replay.hpp"
 #include "state/state_copy.hpp"
 #include "telemetry/telemetry.hpp"
 
@@ -12,8 +13,8 @@ namespace limber {
 
 /// Knows which bytes a save must write for a resume to be exact. In a training pass those are the
 /// live states. Outside one, plain code may be half way through a change, so they are the states
-/// as they stood at the last *mark*: an epoch's start, a pass's end, or a job.once that changed
-/// them. Every rank keeps that copy if it is small, and otherwise two do.
+/// as they stood at the last *mark*, an epoch's start or a pass's end, with what each job.once has
+/// changed since. Every rank keeps that copy if it is small, and otherwise two do.
 class Marks {
  public:
   enum class Source {
@@ -26,7 +27,7 @@ class Marks {
 
   Marks(const JobContext& job, const StateRegistry& states, Telemetry& telemetry);
 
-  [[nodiscard]] Source source() const { return source_; }
+  [[nodiscard]] Source source() const { return replay_.awaits_once() ? Source::kSaved : source_; }
   /// What a resume would lose if this rank saved now; empty if nothing.
   [[nodiscard]] std::string loss() const;
   [[nodiscard]] bool exact() const;
@@ -36,31 +37,43 @@ class Marks {
   void reach(const ResumePoint& point);
   /// The same, and plain code is about to run.
   void set(const ResumePoint& point);
+  /// The same outside all loops, where a job.once saves, and so is worth any copy.
+  void set_at_rest(const ResumePoint& point);
   void leave_step();
-  void note_restored() { source_ = Source::kSaved; }
+  void note_restored(OnceJournal journal);
   /// Nothing that follows counts, so that the source stays for the rest of the launch.
   void freeze(Source source);
 
-  /// Before a job.once. Nothing unless this rank has a whole copy, and the time to spare.
-  std::optional<std::uint64_t> fingerprint();
-  /// After it, with that result. Sets a mark unless the states are known to be unchanged.
-  void set_if_changed(const ResumePoint& point, std::optional<std::uint64_t> before);
+  struct Hashes {
+    std::map<std::string, std::uint64_t> by_state;
+    bool with_large = false;
+  };
+
+  /// Before a job.once. Nothing unless this rank has a copy.
+  std::optional<Hashes> hash_before_once();
+  /// After it. Only what it has changed is copied again, since the rest may be in mid-swap.
+  void note_once(const ResumePoint& point, const std::optional<Hashes>& before);
 
   /// Copies the live states whatever the time that it takes, if there is room.
   void copy_live(bool with_large);
   [[nodiscard]] StateCopy& copy() { return copy_; }
+  [[nodiscard]] Replay& replay() { return replay_; }
   /// While it returns true, the copy's large states are being written and must not change.
   std::function<bool()> copy_in_use = [] { return false; };
 
  private:
-  std::uint64_t hash_all();
-  void hold(bool may_take_large);
+  void hold(const ResumePoint& point, bool at_any_cost);
+  Hashes hash_states(bool with_large);
+  void give_up_if_not_keeper();
 
   const JobContext& job_;
   const StateRegistry& states_;
   Telemetry& telemetry_;
   const bool keeps_large_;
   StateCopy copy_{states_};
+  Replay replay_{states_, copy_, job_.job_log};
+  OnceJournal journal_;  // since the mark
+  bool at_rest_ = false;
   TimeShare time_{0.007};
   Source source_ = Source::kLive;
   bool copy_is_live_ = false;  // nothing has run since it was taken

@@ -4,34 +4,40 @@
 #include <optional>
 #include <string>
 
-#include "limber/runtime/internal/job_record.hpp"
+#include "limber/base/internal/logger.hpp"
+#include "state/once_changes.hpp"
 #include "state/state_copy.hpp"
-#include "state/state_registry.hpp"
 
 namespace limber {
 
 /// Makes a rerun invisible to tracked state. Plain code runs again from the first loop or pass up
-/// to the point where the states were saved, and what it does to them is undone there. What set-up
-/// does before that stays.
+/// to the saved point, and what it does to the states is undone there. What set-up does before that
+/// stays. After that point, each job.once that is skipped leaves the states as it did when it ran.
 class Replay {
  public:
   /// No mark is in force during a rerun, so it borrows the memory of `copy`.
-  Replay(const StateRegistry& states, StateCopy& copy, ResumePoint saved_at)
-      : states_(states), copy_(copy), target_(std::move(saved_at)) {}
+  Replay(const StateRegistry& states, StateCopy& copy, Logger log)
+      : states_(states), copy_(copy), log_(std::move(log)) {}
+
+  void resume(ResumePoint saved_at, OnceJournal journal);
+  /// For a loop that is entered again after an exception left it at `point`.
+  void begin_again(ResumePoint point);
 
   /// Whether the saved point is still ahead.
   [[nodiscard]] bool pending() const { return !target_.event.empty(); }
-  /// Whether changes to the states will be undone.
-  [[nodiscard]] bool rerunning() const { return held_.has_value(); }
+  /// Whether changes to the states will be undone there.
+  [[nodiscard]] bool rerunning() const { return rerunning_; }
   [[nodiscard]] bool arrived() const { return arrived_; }
+  /// Whether, past that point, the checkpoint knows of a change that has yet to be made.
+  [[nodiscard]] bool awaits_once() const { return arrived_ && !journal_.empty(); }
   [[nodiscard]] const ResumePoint& target() const { return target_; }
 
-  /// The program is at `point`, past its set-up. Returns whether that has ended the rerun.
+  /// The program is at `point`, past its set-up. Returns whether that is the saved point.
   bool reach(const ResumePoint& point);
+  /// In place of the job.once at `point`.
+  void skip_once(const ResumePoint& point);
   /// The program goes on to new work, wherever it was saved.
   void end();
-  /// For a loop that is entered again after an exception left it at `point`.
-  void begin_again(ResumePoint point);
 
   void note_tracked(const TrackedState& state);
 
@@ -42,12 +48,19 @@ class Replay {
     bool borrowed = false;
   };
 
-  void hold_all();
+  void begin_rerun();
+  void arrive();
+  void hold(const TrackedState& state);
+  void put_back(const std::string& name);
 
   const StateRegistry& states_;
   StateCopy& copy_;
+  Logger log_;
   ResumePoint target_;
-  std::optional<std::map<std::string, Held>> held_;
+  OnceJournal journal_;
+  std::map<std::string, Held> held_;
+  std::map<std::string, std::uint64_t> rewound_;  // the hashes of the earlier bytes that they got
+  bool rerunning_ = false;
   bool arrived_ = false;
 };
 

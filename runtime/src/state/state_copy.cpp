@@ -61,6 +61,24 @@ void StateCopy::take_large() {
   fits ? missing_.clear() : buffers.clear();
 }
 
+void StateCopy::retake(const TrackedState& state, bool with_large) {
+  const std::string& name = state.name;
+  if (!is_large(name) && state.write_within(small_[name], kSmallStateBytes)) return;
+  small_.erase(name);
+  large_names_.insert(name);
+  if (with_large && missing_.empty()) {
+    std::string& bytes = large_->states[name];
+    if (state.write_within(bytes, bytes.size() + room_for_copies())) return;
+  }
+  distrust_large();
+}
+
+const std::string* StateCopy::find(const std::string& name) const {
+  if (is_large(name)) return missing_.empty() ? &large_->states.at(name) : nullptr;
+  const auto found = small_.find(name);
+  return found == small_.end() ? nullptr : &found->second;
+}
+
 std::shared_ptr<Snapshot> StateCopy::share() {
   if (!has_large()) return std::make_shared<Snapshot>(Snapshot{.states = small_});
   for (const auto& [name, bytes] : small_) large_->states[name] = bytes;

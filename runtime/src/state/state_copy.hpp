@@ -24,7 +24,17 @@ class StateCopy {
 
   /// `with_large` must be false while the result of share() is in use.
   void take(bool with_large);
-  /// The states that take() left out.
+  /// Copies one state again, or leaves it out if it is large and not `with_large`.
+  void retake(const TrackedState& state, bool with_large);
+  /// Adds a state of Limber's own, until the next take().
+  void add(const std::string& name, std::string bytes) { small_[name] = std::move(bytes); }
+  /// Counts all large states as missing.
+  void distrust_large() { missing_ = large_names_; }
+
+  /// Null if the copy lacks that state.
+  [[nodiscard]] const std::string* find(const std::string& name) const;
+  [[nodiscard]] bool is_large(const std::string& name) const { return large_names_.contains(name); }
+  /// The states that were left out.
   [[nodiscard]] const std::set<std::string>& missing() const { return missing_; }
   [[nodiscard]] bool has_large() const { return !large_names_.empty(); }
 

@@ -20,4 +20,10 @@ class Checksum {
   std::shared_ptr<XXH3_state_s> state_;
 };
 
+inline std::uint64_t checksum_of(std::span<const char> bytes) {
+  Checksum checksum;
+  checksum.add(bytes);
+  return checksum.value();
+}
+
 }  // namespace limber
