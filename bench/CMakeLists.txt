@@ -8,6 +8,7 @@ limber_add_program(checkpoint_bench SOURCES checkpoint_bench.cpp LINK limber::li
 limber_add_program(fit_bench SOURCES fit_bench.cpp LINK limber::fit limber_tables)
 limber_add_program(idle_trainer SOURCES idle_trainer.cpp LINK limber::limber)
 limber_add_program(overhead_bench SOURCES overhead_bench.cpp LINK fashion_mnist_parts)
+limber_add_program(resize_trainer SOURCES resize_trainer.cpp LINK limber::limber)
 limber_add_program(reduce_bench SOURCES reduce_bench.cpp LINK limber::limber MPI::MPI_CXX gloo)
 if(TARGET limber_cuda_headers) # scripts/gpu-check runs these
   limber_add_program(gpu_bench SOURCES gpu_bench.cpp LINK limber::limber limber_cuda_headers)

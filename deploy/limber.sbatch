@@ -7,6 +7,8 @@
 #   REPLICAS_PER_NODE  how many ranks each node runs (1)
 #   ATTEMPTS           how often one allocation starts a job that keeps losing a rank (3)
 #   GRACE_SECONDS      how long ranks may outlast the first that exits, before they are killed (600)
+#   MIN_REPLICAS       if set, the others train on while this many remain, and only a lost rank is
+#                      started again. Give sbatch --no-kill to outlive a node too.
 #
 #SBATCH --job-name=limber
 #SBATCH --nodes=1-2
@@ -21,7 +23,7 @@ if (($# == 0)) || [[ -z ${SLURM_JOB_ID-} ]]; then
 fi
 export LIMBER_DIR=${LIMBER_DIR:-$PWD/limber-$SLURM_JOB_ID}
 : "${REPLICAS_PER_NODE:=1}" "${ATTEMPTS:=3}" "${GRACE_SECONDS:=600}"
-for name in REPLICAS_PER_NODE ATTEMPTS GRACE_SECONDS; do
+for name in REPLICAS_PER_NODE ATTEMPTS GRACE_SECONDS ${MIN_REPLICAS:+MIN_REPLICAS}; do
   if [[ ! ${!name} =~ ^[1-9][0-9]*$ ]]; then
     echo "limber.sbatch: $name is \"${!name}\", but must be a whole number from 1 up" >&2
     exit 2
@@ -40,11 +42,36 @@ told_to_stop=0
 # SIGUSR1 on to its tasks, whereas it answers a SIGTERM by killing them.
 trap 'told_to_stop=1; kill -USR1 "$srun" 2>/dev/null' TERM USR1
 
+# usage: keep_rank ATTEMPTS FILE PROGRAM...   One task of an elastic job. Creates FILE if it finishes.
+# shellcheck disable=SC2317 # srun calls it
+keep_rank() {
+  local left rank status told_to_stop=0
+  trap 'told_to_stop=1; kill -USR1 "$rank" 2>/dev/null' TERM USR1
+  for ((left = $1; left > 0; left--)); do
+    "${@:3}" <&0 &
+    rank=$!
+    while kill -0 "$rank" 2>/dev/null; do wait "$rank"; done
+    wait "$rank"
+    status=$?
+    ((status != 0)) || : >"$2"
+    ((!told_to_stop && (status == 75 || (status > 128 && status != 143)))) || break
+  done
+  return "$status"
+}
+
+# Without --wait, a frozen rank would hold the allocation until its time limit.
+task=(--wait="$GRACE_SECONDS")
+finished=$LIMBER_DIR/finished-$SLURM_JOB_ID
+if [[ ${MIN_REPLICAS-} ]]; then
+  export LIMBER_ELASTIC_MIN_REPLICAS=$MIN_REPLICAS
+  task=(--wait=0 --no-kill bash -c "$(declare -f keep_rank); keep_rank \"\$@\"" rank "$ATTEMPTS" "$finished")
+  ATTEMPTS=1
+fi
+
 run_ranks() {
-  # Without --wait, a frozen rank would hold the allocation until its time limit.
   srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks-per-node="$REPLICAS_PER_NODE" \
     --ntasks=$((SLURM_JOB_NUM_NODES * REPLICAS_PER_NODE)) --export=ALL \
-    --kill-on-bad-exit=0 --wait="$GRACE_SECONDS" "$@" &
+    --kill-on-bad-exit=0 "${task[@]}" "$@" &
   srun=$!
   # A signal ends a wait early. The last wait only fetches the exit code.
   while kill -0 "$srun" 2>/dev/null; do wait "$srun"; done
@@ -66,6 +93,8 @@ running_job() {
 for ((attempt = 1; ; attempt++)); do
   run_ranks "$@"
   status=$? srun=
+  # srun gives the highest code, which may be that of a rank that the job did without.
+  if rm "$finished" 2>/dev/null && ((status > 2)); then exit 0; fi
   ((status == lost_a_peer || status > 128)) || exit "$status"
 
   # Slurm has cancelled or requeued the job itself. A requeue would revive a cancelled one.

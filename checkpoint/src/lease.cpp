@@ -208,16 +208,28 @@ Lease Lease::acquire(const Path& job_directory, Seconds timeout, const Logger& l
     await_end_of(directory, previous, timeout, logger, cancelled);
     make_room_to_start(directory, logger);
     files.create_directory(checkpoint::lease_folder(directory));
-    const std::uint64_t generation = previous + 1;
-    auto lock = checkpoint::try_claim(checkpoint::generation_folder(directory, generation),
-                                      furnish_generation);
-    // The name is also free if it was used and retired while this process was frozen.
-    if (!lock || checkpoint::latest_generation(files, directory) != generation) continue;
-    retire_earlier_generations(directory, generation);
-    return Lease(
-        std::make_unique<Keeper>(directory, generation, std::move(*lock), Keeper::Role::kHolder));
+    if (auto lease = succeed(directory, previous)) return std::move(*lease);
   }
   throw Error(fmt::format("cannot lease {}: other launches keep taking it", directory.string()));
+}
+
+std::optional<Lease> Lease::succeed(const Path& job_directory, std::uint64_t generation,
+                                    const std::map<std::string, std::string>& notes) {
+  const std::uint64_t next = generation + 1;
+  const auto furnish = [&](const Path& folder) {
+    furnish_generation(folder);
+    for (const auto& [name, text] : notes) {
+      replace_file(folder / name, text, {.durable = false, .owner_only = true});
+    }
+  };
+  auto lock = checkpoint::try_claim(checkpoint::generation_folder(job_directory, next), furnish);
+  // The name is also free if it was used and retired while this process was frozen.
+  if (!lock || checkpoint::latest_generation(FileSystem::real(), job_directory) != next) {
+    return std::nullopt;
+  }
+  retire_earlier_generations(job_directory, next);
+  return Lease(
+      std::make_unique<Keeper>(job_directory, next, std::move(*lock), Keeper::Role::kHolder));
 }
 
 Lease Lease::join(const Path& job_directory, std::uint64_t generation) {
@@ -254,6 +266,19 @@ std::optional<std::uint64_t> Lease::held_generation(const Path& job_directory) {
     return std::nullopt;
   }
   return generation;
+}
+
+bool Lease::is_renewed(const Path& job_directory) {
+  const std::optional<std::uint64_t> generation = held_generation(job_directory);
+  if (!generation) return false;
+  const Path folder = checkpoint::generation_folder(job_directory, *generation);
+  const LeasePulse first = LeasePulse::read(folder);
+  for (const auto deadline = deadline_after(5 * kRenewalInterval); Clock::now() < deadline;) {
+    if (held_generation(job_directory) != generation) return is_renewed(job_directory);
+    if (LeasePulse::read(folder).beats_after(first)) return true;
+    std::this_thread::sleep_for(kPollInterval);
+  }
+  return false;
 }
 
 Lease::Lease(std::unique_ptr<Keeper> keeper) : keeper_(std::move(keeper)) {}

@@ -17,8 +17,7 @@ struct Arguments {
   limber::LoaderOptions loader{.batch_size = 8, .scaling = limber::scaling::adascale_sqrt()};
 };
 
-void train_model(limber::Job& job, const Arguments& args) {
-  const Corpus corpus = read_corpus(args.text);
+void train_model(limber::Job& job, const Arguments& args, const Corpus& corpus) {
   auto alphabet = corpus.alphabet;
   const auto saved_alphabet = job.track("alphabet", alphabet);
   if (alphabet != corpus.alphabet) throw limber::UsageError("this job began on another text");
@@ -75,5 +74,12 @@ int main(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? limber::exit_code::kFinished : limber::exit_code::kBadUsage;
   }
-  return limber::run([&](limber::Job& job) { char_lm::train_model(job, args); });
+  try {
+    // Outside the trainer, which is called again whenever replicas come or go.
+    const char_lm::Corpus corpus = char_lm::read_corpus(args.text);
+    return limber::run([&](limber::Job& job) { char_lm::train_model(job, args, corpus); });
+  } catch (const limber::UsageError& error) {
+    fmt::print(stderr, "error: {}\n", error.what());
+    return limber::exit_code::kBadUsage;
+  }
 }

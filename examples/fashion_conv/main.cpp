@@ -27,10 +27,8 @@ struct TensorImages {
   Images images;
 };
 
-void train_and_report(limber::Job& job, const Arguments& args) {
-  const TensorImages train_set{Images(args.data, "train", args.train_samples)};
-  const TensorImages test_set{Images(args.data, "t10k")};
-
+void train_and_report(limber::Job& job, const Arguments& args, const TensorImages& train_set,
+                      const TensorImages& test_set) {
   torch::manual_seed(job.seed());
   auto net = make_conv_net();
   torch::optim::Adam adam(net->parameters(), kLearningRate);
@@ -73,6 +71,15 @@ int main(int argc, char** argv) {
   fashion::Arguments args;
   args.loader.scaling = limber::scaling::adascale_sqrt();
   if (const auto exit_code = fashion::parse(argc, argv, args)) return *exit_code;
-  return limber::run({.seed = args.seed},
-                     [&](limber::Job& job) { fashion::train_and_report(job, args); });
+  try {
+    // Outside the trainer, which is called again whenever replicas come or go.
+    const fashion::TensorImages train_set{fashion::Images(args.data, "train", args.train_samples)};
+    const fashion::TensorImages test_set{fashion::Images(args.data, "t10k")};
+    return limber::run({.seed = args.seed}, [&](limber::Job& job) {
+      fashion::train_and_report(job, args, train_set, test_set);
+    });
+  } catch (const limber::UsageError& error) {
+    fmt::print(stderr, "error: {}\n", error.what());
+    return limber::exit_code::kBadUsage;
+  }
 }

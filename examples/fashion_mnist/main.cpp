@@ -12,9 +12,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-void train_and_report(limber::Job& job, const Arguments& args) {
-  const Images train_set(args.data, "train", args.train_samples);
-  const Images test_set(args.data, "t10k");
+void train_and_report(limber::Job& job, const Arguments& args, const Images& train_set,
+                      const Images& test_set) {
   std::chrono::duration<double> training{0};
 
   Mlp model(job.seed());
@@ -55,6 +54,15 @@ void train_and_report(limber::Job& job, const Arguments& args) {
 int main(int argc, char** argv) {
   fashion::Arguments args;
   if (const auto exit_code = fashion::parse(argc, argv, args)) return *exit_code;
-  return limber::run({.seed = args.seed},
-                     [&](limber::Job& job) { fashion::train_and_report(job, args); });
+  try {
+    // Outside the trainer, which is called again whenever replicas come or go.
+    const fashion::Images train_set(args.data, "train", args.train_samples);
+    const fashion::Images test_set(args.data, "t10k");
+    return limber::run({.seed = args.seed}, [&](limber::Job& job) {
+      fashion::train_and_report(job, args, train_set, test_set);
+    });
+  } catch (const limber::UsageError& error) {
+    fmt::print(stderr, "error: {}\n", error.what());
+    return limber::exit_code::kBadUsage;
+  }
 }

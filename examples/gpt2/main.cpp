@@ -74,15 +74,13 @@ Model allocate(const Config& config) {
   }
 }
 
-void fine_tune(limber::Job& job, const Arguments& args) {
+void fine_tune(limber::Job& job, const Arguments& args, const Config& config, TokenFile& tokens) {
   const torch::Device device = choose_device(job, args.device);
-  const Config config = read_config(args.model / kConfigFile);
-  TokenFile tokens(args.tokens, args.sequence_length.value_or(config.n_positions), config);
   std::optional<OutputFolder> output;
   if (args.output && job.rank() == 0) output.emplace(*args.output, args.model);
 
   Model net = allocate(config);
-  if (!load_weights(net, args.model) && !job.resumed()) {
+  if (!job.resumed() && !load_weights(net, args.model)) {
     job.log("'{}' has no {}, so the job starts from random weights", args.model.string(),
             kWeightsFile);
     torch::manual_seed(job.seed());
@@ -103,5 +101,13 @@ void fine_tune(limber::Job& job, const Arguments& args) {
 int main(int argc, char** argv) {
   gpt2::Arguments args;
   if (const auto exit_code = gpt2::parse(argc, argv, args)) return *exit_code;
-  return limber::run([&](limber::Job& job) { gpt2::fine_tune(job, args); });
+  try {
+    // Outside the trainer, which is called again whenever replicas come or go.
+    const gpt2::Config config = gpt2::read_config(args.model / gpt2::kConfigFile);
+    gpt2::TokenFile tokens(args.tokens, args.sequence_length.value_or(config.n_positions), config);
+    return limber::run([&](limber::Job& job) { gpt2::fine_tune(job, args, config, tokens); });
+  } catch (const limber::UsageError& error) {
+    fmt::print(stderr, "error: {}\n", error.what());
+    return limber::exit_code::kBadUsage;
+  }
 }

@@ -48,7 +48,12 @@ void read_launches(const std::filesystem::path& path, std::vector<LaunchHistory>
     try {
       const json line = json::parse(text);
       if (line.contains("replicas")) {
-        launches.push_back({line.at("time"), line.at("step"), line["replicas"], line.at("nodes")});
+        launches.push_back({line.at("time"),
+                            line.at("step"),
+                            line["replicas"],
+                            line.at("nodes"),
+                            {},
+                            line.value("live", false)});
       } else if (launches.size() > before) {
         launches.back().points.push_back(point_from(line));
       } else {
@@ -75,7 +80,8 @@ std::string encode_launch_line(const LaunchHistory& launch) {
   return json_text({{"time", launch.time},
                     {"step", launch.step},
                     {"replicas", launch.replicas},
-                    {"nodes", launch.nodes}}) +
+                    {"nodes", launch.nodes},
+                    {"live", launch.live}}) +
          '\n';
 }
 

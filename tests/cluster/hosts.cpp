@@ -68,6 +68,12 @@ void Hosts::unplug(int host) const {
   }
 }
 
+void Hosts::plug_in(int host) const {
+  for (int network = 0; network < kNetworks; ++network) {
+    run_ip(switches_, fmt::format("link set port{0}-{1} master switch{0}", network, host));
+  }
+}
+
 void Hosts::drop_packets(int from, int to) const {
   for (int network = 0; network < kNetworks; ++network) {
     run_ip(*hosts_.at(from),

@@ -20,7 +20,8 @@ class Hosts {
 
   /// From now on the host's packets vanish, with no error at either end.
   void unplug(int host) const;
-  /// Likewise, but only those from one host to another.
+  void plug_in(int host) const;
+  /// Like unplug(), but only those from one host to another.
   void drop_packets(int from, int to) const;
 
  private:

@@ -132,6 +132,34 @@ TEST_F(Slurm, APreemptedJobComesBackOnTwoOneAndTwoNodes) {
   EXPECT_THAT(profiled(), ElementsAre(Pair(1, 1), Pair(2, 2)));
 }
 
+TEST_F(Slurm, AnElasticJobReplacesALostRankAndFinishesWithoutTheNext) {
+  start_cluster();
+  variables = {"MIN_REPLICAS=1", "ATTEMPTS=2"};
+  submit(Arguments{"sh", "-c", R"(echo $$ >pid$SLURM_PROCID; exec "$@")", "sh"} + ledger());
+  await_training(1, "on 2 replicas and 2 nodes");
+  slurm({"sh", "-c", "kill -KILL $(cat pid0)"});
+  ASSERT_TRUE(in_time([&] { return count_of(output(), "on 2 replicas") == 2; })) << output();
+  const int alone = count_of(output(), "on 1 replica");
+  slurm({"sh", "-c", "kill -KILL $(cat pid0)"});
+  ASSERT_TRUE(in_time([&] { return count_of(output(), "on 1 replica") > alone; })) << output();
+  let_finish();
+  EXPECT_EQ(final_state(), "COMPLETED") << output();
+  EXPECT_EQ(count_of(output(), "resuming after"), 0) << output();
+}
+
+TEST_F(Slurm, AnElasticJobSavesAndRequeuesWhenItIsPreempted) {
+  start_cluster();
+  variables = {"MIN_REPLICAS=1"};
+  submit(ledger());
+  await_training(1, "on 2 replicas and 2 nodes");
+  slurm({"scancel", "--signal=TERM", job});
+  ASSERT_TRUE(in_time([&] { return state() == "PENDING"; })) << output();
+  release_when_pending(launches() + 1);
+  let_finish();
+  EXPECT_EQ(run_to_the_end(), "COMPLETED") << output();
+  EXPECT_THAT(output(), testing::ContainsRegex("resuming after step [1-9]"));
+}
+
 TEST_F(Slurm, APreemptionWithoutGraceStillSaves) {
   start_cluster();
   submit(slow_ledger(), {"--partition=abrupt"});

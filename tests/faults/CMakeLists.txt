@@ -4,4 +4,8 @@ target_include_directories(faults_tests PRIVATE ${PROJECT_SOURCE_DIR}/collective
 add_test(NAME Chaos.ShortSeededRun
          COMMAND ${PROJECT_SOURCE_DIR}/scripts/chaos --faults 20 --seed 1
                  --programs $<TARGET_FILE_DIR:limber>)
-set_tests_properties(Chaos.ShortSeededRun PROPERTIES TIMEOUT 600 LABELS faults)
+add_test(NAME Chaos.ShortLiveRun
+         COMMAND ${PROJECT_SOURCE_DIR}/scripts/chaos --live --faults 100 --seed 1
+                 --programs $<TARGET_FILE_DIR:limber>)
+set_tests_properties(Chaos.ShortSeededRun Chaos.ShortLiveRun PROPERTIES TIMEOUT 600 LABELS faults
+                     SKIP_RETURN_CODE 77)

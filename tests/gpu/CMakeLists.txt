@@ -30,6 +30,7 @@ foreach(program cublas_regression gpu_bench pass_bench)
 endforeach()
 limber_add_tests(gpu SOURCES fixture.cpp LINK limber::limber limber::fit limber_cuda_headers
                  NEEDS stand_in_cuda stand_in_nccl ${programs})
+target_include_directories(gpu_tests PRIVATE ${PROJECT_SOURCE_DIR}/runtime/src)
 
 find_package(CUDAToolkit REQUIRED QUIET)
 target_compile_definitions(gpu_tests PRIVATE

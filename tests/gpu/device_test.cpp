@@ -4,6 +4,7 @@
 #include <csignal>
 #include <sstream>
 
+#include "engine/job_core.hpp"
 #include "fixture.hpp"
 #include "limber/metrics/internal/history.hpp"
 
@@ -251,6 +252,32 @@ TEST_P(Gpus, SaveWhenAPeerIsKilledInAReduction) {
   // A survivor that is slow to see step 3 end may give it up.
   EXPECT_THAT(saved().step, testing::AnyOf(2, 3));
   EXPECT_TRUE(start_model(2, {}).all_exit_with(0));
+}
+
+// Rank 1 leaves, rank 0 dies, and a fourth process joins on a GPU that one of them had.
+TEST_P(Gpus, GoOnThroughALeaveALossAndAJoin) {
+  const auto main = [&](int number) {
+    const auto reached = [&](int step) { return scratch / fmt::format("step {}", step); };
+    if (number == 3) std::ignore = eventually([&] { return exists(reached(6)); });
+    return run([&](Job& job) {
+      const int gpu = select_gpu(job);
+      EXPECT_TRUE(GetParam() == Backend::kDevice || gpu == number % 3) << gpu;
+      train_model(job, [&](Step& step, Gradients&) {
+        if (number == 1 && step.number() == 2) raise(SIGTERM);
+        if (number == 0 && step.number() == 4 && step.is_last()) raise(SIGKILL);
+        if (step.number() != 6 || job.replicas() > 1 || !step.is_last()) return;
+        write_file(reached(6), "");
+        EXPECT_TRUE(eventually([&] { return core_of(job).process.membership->joiners() > 0; }));
+      });
+    });
+  };
+  Cluster job = start(4, main, {{"LIMBER_ELASTIC_MIN_REPLICAS", "1"}, {"LIMBER_REPLICAS", "3"}});
+  EXPECT_EQ(job[1].wait(), exit_code::kStopped) << job.output();
+  for (const int number : {2, 3}) {
+    EXPECT_EQ(job[number].wait(), 0) << job.output();
+    EXPECT_THAT(job[number].out(), HasSubstr("weights: "));
+  }
+  EXPECT_THAT(job.output(), testing::Not(HasSubstr("resuming")));
 }
 
 TEST_P(Gpus, TimeStepsOnTheDevice) {

@@ -45,7 +45,7 @@ class TorchTest : public ClusterTest {
         trainer(job);
       });
     };
-    return {replicas, directory, main, gpu_environment(scratch)};
+    return {replicas, directory, main, gpu_environment(scratch, settings)};
   }
 
   /// Runs the job to its end, returns what rank 0 printed, and clears the directory.
@@ -55,6 +55,8 @@ class TorchTest : public ClusterTest {
     std::filesystem::remove_all(directory);
     return job[0].out();
   }
+
+  Environment settings;
 
  private:
   static std::filesystem::path torch_stand_in() { return stand_in_folder() / "libtorch_cuda.so.0"; }

@@ -125,6 +125,24 @@ TEST_P(Torch, ASurvivorOfAPeerLostInBackwardSavesTheLastWholeStep) {
   EXPECT_EQ(finish(2, gan("Adam")), unbroken);
 }
 
+// A spare takes the lost rank's place at once, so the job keeps its size, and so its bits.
+TEST_P(Torch, ASpareReplacesARankLostInBackwardBitForBit) {
+  const std::string unbroken = finish(2, gan("Adam"));
+  settings = {{"LIMBER_ELASTIC_MIN_REPLICAS", "2"}, {"LIMBER_REPLICAS", "2"}};
+  Cluster job = start(3, [&](Job& own) {
+    train_gan(own, "Adam", [&](std::int64_t step) {
+      if (step != 13 || std::getenv("LIMBER_RANK")[0] != '0') return;
+      EXPECT_TRUE(eventually([&] { return std::filesystem::exists(scratch / "asked"); }));
+      ::raise(SIGKILL);
+    });
+  });
+  job[2].await_output("waiting for a place");
+  write_file(scratch / "asked", "");
+  ASSERT_TRUE(job.all_exit_with(0, 0));
+  EXPECT_EQ(job[1].out(), unbroken);
+  EXPECT_THAT(job[2].err(), HasSubstr("from a peer"));
+}
+
 TEST_P(Torch, WeighsTokensAndResumesAtAnotherSize) {
   const bool sparse = GetParam() != Backend::kStandIn;  // which has no sparse tensors
   for (const auto& [replicas, last_step] : {std::pair(3, 3), std::pair(1, 6)}) {

@@ -6,6 +6,7 @@
 #include "launcher/supervisor.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/checkpoint/internal/job_directory.hpp"
+#include "limber/runtime/internal/elastic_roster.hpp"
 
 namespace limber::cli {
 namespace {
@@ -31,8 +32,20 @@ void require_directory(std::string_view field, const std::string& path) {
   require_outside_checkpoints(field, path);
 }
 
+void require_elastic_range(const RunOptions& options) {
+  require(options.min_replicas || !options.max_replicas, "--min-replicas", "unset",
+          "be given with --max-replicas");
+  if (!options.min_replicas) return;
+  require(*options.min_replicas >= 1 && *options.min_replicas <= options.replicas, "--min-replicas",
+          *options.min_replicas, fmt::format("be from 1 to --replicas, {}", options.replicas));
+  const int most = options.max_replicas.value_or(options.replicas);
+  require(most >= options.replicas && most <= kMaxElasticReplicas, "--max-replicas", most,
+          fmt::format("be from --replicas, {}, to {}", options.replicas, kMaxElasticReplicas));
+}
+
 int run(RunOptions options) {
   require_replicas("--replicas", options.replicas);
+  require_elastic_range(options);
   require_directory("--dir", options.directory);
   require(options.max_restarts >= 0, "--max-restarts", options.max_restarts, "be at least 0");
   require(options.max_stalled_restarts >= 1, "--max-stalled-restarts", options.max_stalled_restarts,
@@ -64,9 +77,12 @@ Command run_command() {
       .example = "limber run -n 2 --dir runs/mnist --max-restarts 10 -- ./fashion_mnist --epochs 5",
       .arguments =
           {{"-n,--replicas", &options->replicas, "How many replicas to start"},
+           {"--min-replicas", &options->min_replicas,
+            "Go on without a restart while this many remain"},
+           {"--max-replicas", &options->max_replicas, "Let the running job grow to this many"},
            {"--dir", &options->directory, "The job directory; a job in it is resumed", true},
            {"--max-restarts", &options->max_restarts,
-            "How often to restart after a rank was lost or stopped from outside"},
+            "How often to restart the job, or replace a rank, after a loss or a stop from outside"},
            {"--max-stalled-restarts", &options->max_stalled_restarts,
             "Give up after this many restarts in a row that save no new step"},
            {"--grace", &options->grace, "Seconds that survivors get to save after a rank fails"},
@@ -85,7 +101,7 @@ Command resize_command() {
           .example = "limber resize runs/mnist 4",
           .arguments = {{"DIR", &options->directory, "The job directory", true},
                         {"N", &options->replicas, "The new number of replicas", true},
-                        {"--timeout", &options->timeout, "Seconds to wait for the relaunch"}},
+                        {"--timeout", &options->timeout, "Seconds to wait for the new size"}},
           .run = [options] { return resize(*options); }};
 }
 

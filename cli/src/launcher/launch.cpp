@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <climits>
 #include <csignal>
 #include <cstring>
 #include <random>
@@ -38,14 +39,21 @@ int precedence(int code) {
   return code == exit_code::kBadUsage ? 5 : 4;
 }
 
-SpawnOptions shared_spawn_options(const RunOptions& options, int replicas, bool terminal) {
+std::string new_launch_id() {
   std::random_device random;
+  return fmt::format("{:08x}{:08x}{:08x}", random(), random(), random());
+}
+
+SpawnOptions shared_spawn_options(const RunOptions& options, int replicas, bool terminal) {
   SpawnOptions spawn{.command = options.command};
   spawn.environment = {
       {"LIMBER_DIR", options.directory},
-      {"LIMBER_REPLICAS", std::to_string(replicas)},
-      {"LIMBER_LAUNCH_ID", fmt::format("{:08x}{:08x}{:08x}", random(), random(), random())},
       {"LIMBER_TERMINAL", terminal ? std::optional<std::string>("1") : std::nullopt}};
+  if (options.min_replicas) {
+    spawn.environment["LIMBER_ELASTIC_MIN_REPLICAS"] = std::to_string(*options.min_replicas);
+    spawn.environment["LIMBER_ELASTIC_MAX_REPLICAS"] =
+        std::to_string(options.max_replicas.value_or(options.replicas));
+  }
   // OpenMP, MKL, OpenBLAS, Eigen and LibTorch all follow this variable.
   if (std::getenv("OMP_NUM_THREADS") == nullptr) {
     spawn.environment["OMP_NUM_THREADS"] = std::to_string(std::max(1, usable_cores() / replicas));
@@ -59,40 +67,104 @@ bool restart_may_help(int code) {
   return code == exit_code::kRestart || (code > kSignalBase && code <= kSignalBase + SIGRTMAX);
 }
 
+std::string Launch::Rank::name() const {
+  return place ? fmt::format("rank {}", *place) : "joiner";
+}
+
 Launch::Launch(const RunOptions& options, int replicas, Console& console, Logger logger)
-    : options_(options), logger_(std::move(logger)) {
-  SpawnOptions spawn_options = shared_spawn_options(options, replicas, console.terminal());
+    : options_(options),
+      console_(console),
+      logger_(std::move(logger)),
+      id_(new_launch_id()),
+      roster_(options.directory, id_) {
   std::vector<pid_t> pids;
-  for (int index = 0; index < replicas; ++index) {
-    const bool first = index == 0;
-    spawn_options.environment["LIMBER_RANK"] = std::to_string(index);
-    spawn_options.inherit_input = first;
-    Child child = spawn(spawn_options);
-    ranks_.push_back({.index = index, .pid = child.pid});
-    pids.push_back(child.pid);
-    const std::string mark = fmt::format("[rank {}] ", index);
-    streams_.push_back({std::move(child.out), {console.out(), {.mark = first ? "" : mark}}});
-    streams_.push_back({std::move(child.err),
-                        {console.err(), {.mark = mark, .progress = first && console.terminal()}}});
-  }
+  pids.reserve(replicas);
+  for (int index = 0; index < replicas; ++index) pids.push_back(start(index, replicas, false));
   logger_.info("started {} replica{} (pid {})", replicas, replicas == 1 ? "" : "s",
                fmt::join(pids, " "));
 }
 
+pid_t Launch::start(int index, int replicas, bool joiner) {
+  SpawnOptions options = shared_spawn_options(options_, replicas, console_.terminal());
+  options.environment["LIMBER_LAUNCH_ID"] = id_;
+  options.environment["LIMBER_RANK"] = std::to_string(index);
+  options.environment["LIMBER_REPLICAS"] = std::to_string(replicas);
+  options.inherit_input = index == 0;
+  Child child = spawn(options);
+  mark(ranks_.emplace_back(Rank{.index = index,
+                                .place = joiner ? std::nullopt : std::optional(index),
+                                .pid = child.pid,
+                                .streams = {Stream{std::move(child.out), {console_.out(), {}}},
+                                            Stream{std::move(child.err), {console_.err(), {}}}}}));
+  return child.pid;
+}
+
+void Launch::mark(Rank& rank) const {
+  const bool first = rank.place == 0;
+  const std::string mark = fmt::format("[{}] ", rank.name());
+  rank.streams[0].relay.set_options({.mark = first ? "" : mark});
+  rank.streams[1].relay.set_options({.mark = mark, .progress = first && console_.terminal()});
+}
+
+const ElasticRoster* Launch::live_roster() const {
+  if (stopping_ || roster_.ending() || roster_.roster() == nullptr) return nullptr;
+  const auto trains = [this](const Rank& rank) {
+    return rank.running && roster_.place_of(rank.index);
+  };
+  return std::ranges::any_of(ranks_, trains) || (running() && roster_.led()) ? roster_.roster()
+                                                                             : nullptr;
+}
+
+int Launch::size() const {
+  return static_cast<int>(std::ranges::count_if(
+      ranks_, [](const Rank& rank) { return rank.running && !rank.retiring; }));
+}
+
+bool Launch::settled() const {
+  return std::ranges::all_of(ranks_, [this](const Rank& rank) {
+    return rank.accounted_for || (rank.running && !rank.retiring && roster_.place_of(rank.index));
+  });
+}
+
+void Launch::resize(int replicas) {
+  // Never as rank 0, which would begin a job of its own if this one ended meanwhile.
+  for (int index = 1; size() < replicas; ++index) {
+    const auto has_it = [&](const Rank& rank) {
+      return !rank.accounted_for && rank.index == index;
+    };
+    if (std::ranges::any_of(ranks_, has_it)) continue;
+    logger_.info("started a joiner (pid {})", start(index, replicas, true));
+  }
+  while (size() > replicas) {
+    Rank& last = *std::ranges::max_element(ranks_, {}, [this](const Rank& rank) {
+      return rank.running && !rank.retiring ? roster_.place_of(rank.index).value_or(INT_MAX) : -1;
+    });
+    last.retiring = true;
+    last.kill_at = deadline_after(Seconds(options_.stop_timeout));
+    ::kill(-last.pid, SIGTERM);
+  }
+}
+
+void Launch::follow_roster() {
+  roster_.refresh(/*urgent=*/options_.min_replicas.has_value());
+  for (Rank& rank : ranks_) {
+    const std::optional<int> place = rank.running ? roster_.place_of(rank.index) : std::nullopt;
+    if (place && std::exchange(rank.place, place) != place) mark(rank);
+  }
+}
+
+// To the group, as a terminal does, so that it reaches a trainer inside a wrapper script.
 void Launch::stop(int signal) {
-  signal_all(signal);
+  stopping_ = true;
+  for (const Rank& rank : ranks_) {
+    if (rank.running) ::kill(-rank.pid, signal);
+  }
   kill_after(Seconds(options_.stop_timeout));
 }
 
 void Launch::kill_after(Seconds delay) {
-  kill_deadline_ =
-      std::min(kill_deadline_.value_or(Clock::time_point::max()), deadline_after(delay));
-}
-
-// To the group, as a terminal does, so that it reaches a trainer inside a wrapper script.
-void Launch::signal_all(int signal) const {
-  for (const Rank& rank : ranks_) {
-    if (rank.running) ::kill(-rank.pid, signal);
+  for (Rank& rank : ranks_) {
+    rank.kill_at = std::min(rank.kill_at.value_or(Clock::time_point::max()), deadline_after(delay));
   }
 }
 
@@ -103,7 +175,7 @@ bool Launch::running() const {
 // A slow reader slows the ranks and loses nothing, but never stands between them and a save.
 bool Launch::held_back(const Stream& stream) const {
   const std::optional<Seconds> full_for = stream.relay.output().full_for();
-  return !kill_deadline_ && full_for && *full_for < kReaderPatience;
+  return !stopping_ && full_for && *full_for < kReaderPatience;
 }
 
 bool Launch::relay_some(Stream& stream) {
@@ -121,23 +193,32 @@ bool Launch::relay_some(Stream& stream) {
 void Launch::advance(std::vector<pollfd> descriptors) {
   const std::size_t first = descriptors.size();
   int timeout = kTickMilliseconds;
-  for (const Stream& stream : streams_) {
-    const bool waiting = held_back(stream);
-    if (waiting) timeout = 1;
-    descriptors.push_back({.fd = waiting ? -1 : stream.pipe.get(), .events = POLLIN});
+  std::vector<Stream*> streams;
+  for (Rank& rank : ranks_) {
+    for (Stream& stream : rank.streams) {
+      const bool waiting = held_back(stream);
+      if (waiting) timeout = 1;
+      descriptors.push_back({.fd = waiting ? -1 : stream.pipe.get(), .events = POLLIN});
+      streams.push_back(&stream);
+    }
   }
   ::poll(descriptors.data(), descriptors.size(), timeout);
-  for (std::size_t index = 0; index < streams_.size(); ++index) {
-    if (descriptors[first + index].revents != 0 && !held_back(streams_[index])) {
-      relay_some(streams_[index]);
+  follow_roster();  // first, since a new rank 0 may have written already
+  for (std::size_t index = 0; index < streams.size(); ++index) {
+    if (descriptors[first + index].revents != 0 && !held_back(*streams[index])) {
+      relay_some(*streams[index]);
     }
   }
 
   reap();
   if (running()) check_frozen();
-  if (kill_deadline_ && Clock::now() > *kill_deadline_) {
-    for (Rank& rank : ranks_) kill(rank, "has not ended in time");
+  for (Rank& rank : ranks_) {
+    if (rank.kill_at && Clock::now() > *rank.kill_at) kill(rank, "has not ended in time");
+    if (!rank.running && !rank.accounted_for) account_for(rank);
   }
+  ranks_.remove_if([](const Rank& rank) {
+    return rank.accounted_for && !rank.streams[0].pipe && !rank.streams[1].pipe;
+  });
 }
 
 void Launch::reap() {
@@ -169,7 +250,7 @@ void Launch::record_exit(Rank& rank, bool leader, int status) {
     // It had no handler yet and lost nothing, or it is a wrapper whose trainer must still save.
     rank.code = exit_code::kStopped;
     ::kill(-rank.pid, SIGTERM);
-    kill_after(Seconds(options_.stop_timeout));
+    if (!rank.kill_at) rank.kill_at = deadline_after(Seconds(options_.stop_timeout));
   } else {
     rank.code = code;
     ::kill(-rank.pid, SIGKILL);
@@ -179,23 +260,41 @@ void Launch::record_exit(Rank& rank, bool leader, int status) {
 
 void Launch::end_rank(Rank& rank) {
   rank.running = false;
-  const int code = rank.killed_at ? exit_code::kRestart : *rank.code;
+  roster_.refresh(/*urgent=*/true);
+  const int code = *(rank.code = rank.killed_at ? exit_code::kRestart : *rank.code);
+  if (code == exit_code::kFinished || code == exit_code::kStopped || rank.killed_at) return;
+
+  // Its last words explain the code, so they come first.
+  relay_some(rank.streams[1]);
+  if (code != exit_code::kRestart && restart_may_help(code)) {
+    logger_.warn("{} died of signal {} ({})", rank.name(), code - kSignalBase,
+                 ::strsignal(code - kSignalBase));
+  } else {
+    logger_.warn("{} exited with code {}", rank.name(), code);
+  }
+}
+
+void Launch::account_for(Rank& rank) {
+  int code = *rank.code;
+  const bool member = roster_.place_of(rank.index).has_value();
+  if (live_roster() != nullptr && code != exit_code::kFinished) {
+    if (member) return;  // The others have yet to say whether they go on.
+    if (!rank.retiring) losses_.push_back({code, rank.place.has_value()});
+    rank.accounted_for = true;
+    return;
+  }
+  rank.accounted_for = true;
+  if (roster_.ending() == exit_code::kFinished) {
+    if (!member || restart_may_help(code)) code = exit_code::kFinished;
+    for (Rank& other : ranks_) {
+      if (other.running && !roster_.place_of(other.index)) kill(other, "is no longer needed");
+    }
+  }
   codes_.push_back(code);
   if (code == exit_code::kFinished) return;
   // Ranks that still wait for this one to join would otherwise wait out their deadline.
   if (!std::exchange(failing_, true)) stop(SIGTERM);
-  if (code == exit_code::kStopped) return;
-  kill_after(Seconds(options_.grace));
-  if (rank.killed_at) return;
-
-  // Its last words explain the code, so they come first.
-  relay_some(streams_[2 * rank.index + 1]);
-  if (code != exit_code::kRestart && restart_may_help(code)) {
-    logger_.warn("rank {} died of signal {} ({})", rank.index, code - kSignalBase,
-                 ::strsignal(code - kSignalBase));
-  } else {
-    logger_.warn("rank {} exited with code {}", rank.index, code);
-  }
+  if (code != exit_code::kStopped) kill_after(Seconds(options_.grace));
 }
 
 void Launch::check_frozen() {
@@ -220,17 +319,19 @@ void Launch::check_frozen() {
 void Launch::kill(Rank& rank, std::string_view reason) {
   if (!rank.running || rank.killed_at) return;
   rank.killed_at = Clock::now();
-  logger_.warn("rank {} {}; killing it", rank.index, reason);
+  logger_.warn("{} {}; killing it", rank.name(), reason);
   ::kill(-rank.pid, SIGKILL);
   if (!rank.code) ::kill(rank.pid, SIGKILL);  // It may have left its group.
 }
 
 int Launch::finish() {
   if (!kill_descendants()) logger_.warn("some processes that the ranks started will not die");
-  for (Stream& stream : streams_) {
-    while (relay_some(stream)) {
+  for (Rank& rank : ranks_) {
+    for (Stream& stream : rank.streams) {
+      while (relay_some(stream)) {
+      }
+      stream.relay.finish();
     }
-    stream.relay.finish();
   }
   return std::ranges::max(codes_, {}, precedence);
 }

@@ -21,6 +21,7 @@ class LineRelay {
 
   LineRelay(OutputStream& output, Options options);
 
+  void set_options(Options options) { options_ = std::move(options); }
   void feed(std::string_view bytes);
   /// Passes on a last line that has no newline.
   void finish();

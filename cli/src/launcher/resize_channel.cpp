@@ -73,7 +73,7 @@ void request_resize(const Path& job_directory, int replicas, Seconds timeout) {
     if (!answer && Clock::now() > deadline) {
       answer = fmt::format("after {} s, {}", timeout.count(),
                            files.exists(request) ? "its `limber run` has not taken the request"
-                                                 : "it is still stopping; the resize will follow");
+                                                 : "it is still at it; the resize will follow");
     }
   }
   files.discard(request);

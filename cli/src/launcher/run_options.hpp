@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,8 @@ inline constexpr int kMaxLocalReplicas = 500;
 /// The options of `limber run`. Times are in seconds.
 struct RunOptions {
   int replicas = 1;
+  std::optional<int> min_replicas;
+  std::optional<int> max_replicas;
   std::string directory;
   std::vector<std::string> command;
   int max_restarts = 0;

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <csignal>
+#include <set>
 
 #include "launch.hpp"
 #include "limber/checkpoint/internal/disk_space.hpp"
@@ -20,6 +21,10 @@ constexpr Seconds kMaxBackOff{30};
 /// How long a stopped launcher waits for a reader that takes nothing.
 constexpr Seconds kLastOutputPatience{2};
 constexpr int kInterrupted = 128 + SIGINT;
+
+Seconds back_off(int failures) {
+  return std::min(kMaxBackOff, kFirstBackOff * std::exp2(failures));
+}
 
 class Supervisor {
  public:
@@ -79,19 +84,61 @@ class Supervisor {
     replicas_ = resizes.wanted().value_or(replicas_);
     Launch launch(options_, replicas_, console_, logger_);
     resizes.grant();
+    resizing_ = false;
+    replacements_.clear();
     while (launch.running()) {
       handle_signals(&launch);
-      if (!stopping_ && !resizes.wanted() && resizes.poll()) {
-        if (resizes.wanted() == replicas_) {
-          resizes.grant();
-        } else {
-          logger_.info("resizing from {} to {} replicas", replicas_, *resizes.wanted());
-          launch.stop(SIGTERM);
-        }
+      if (!stopping_) {
+        replace_lost_ranks(launch, resizes);
+        serve_resize(launch, resizes);
       }
       launch.advance(signal_descriptors());
     }
     return launch.finish();
+  }
+
+  void serve_resize(Launch& launch, ResizeInbox& resizes) {
+    const ElasticRoster* const live = launch.live_roster();
+    if (resizing_) {
+      if (live == nullptr || !launch.settled() || !replacements_.empty()) return;
+      resizes.grant();
+      resizing_ = false;
+    }
+    // An elastic job that is still starting takes the request when it has.
+    if ((live == nullptr && options_.min_replicas) || !resizes.poll()) return;
+    const int wanted = *resizes.wanted();
+    if (live != nullptr && (wanted < live->min_replicas || wanted > live->max_replicas)) {
+      resizes.refuse(fmt::format("it runs on {} to {} replicas (--min-replicas and --max-replicas)",
+                                 live->min_replicas, live->max_replicas));
+      return;
+    }
+    const int size = live != nullptr ? launch.size() : replicas_;
+    if (live == nullptr && wanted == size) return resizes.grant();
+    if (wanted != size) logger_.info("resizing from {} to {} replicas", size, wanted);
+    resizing_ = true;
+    if (live == nullptr) return launch.stop(SIGTERM);
+    replacements_.clear();
+    launch.resize(replicas_ = wanted);
+  }
+
+  void replace_lost_ranks(Launch& launch, ResizeInbox& resizes) {
+    for (const Launch::Loss& loss : launch.take_losses()) {
+      if (loss.had_joined) failed_joins_ = 0;
+      if (restart_may_help(loss.code) && restarts_ < options_.max_restarts &&
+          failed_joins_ < options_.max_stalled_restarts) {
+        logger_.info("replacing it; restart {} of {}", ++restarts_, options_.max_restarts);
+        const Seconds delay = loss.had_joined ? Seconds(0) : back_off(failed_joins_++);
+        replacements_.insert(deadline_after(delay));
+        continue;
+      }
+      logger_.warn("the job goes on with one replica fewer");
+      if (std::exchange(resizing_, false)) {
+        resizes.refuse(fmt::format("a replica ended with code {}", loss.code));
+      }
+    }
+    if (replacements_.empty() || *replacements_.begin() > Clock::now()) return;
+    replacements_.erase(replacements_.begin());
+    if (launch.live_roster() != nullptr) launch.resize(std::min(launch.size() + 1, replicas_));
   }
 
   /// Backs off and returns true, unless the job has used up its restarts.
@@ -105,7 +152,7 @@ class Supervisor {
                     stalled_restarts_);
       return false;
     }
-    const Seconds delay = std::min(kMaxBackOff, kFirstBackOff * std::exp2(stalled_restarts_++));
+    const Seconds delay = back_off(stalled_restarts_++);
     logger_.info("the job ended with code {}; restart {} of {} in {:.1f} s", code, ++restarts_,
                  options_.max_restarts, delay.count());
     const auto deadline = deadline_after(delay);
@@ -170,6 +217,9 @@ class Supervisor {
   int replicas_;
   int restarts_ = 0;
   int stalled_restarts_ = 0;  ///< Since the job last saved progress.
+  int failed_joins_ = 0;      ///< In a row.
+  std::multiset<Clock::time_point> replacements_;
+  bool resizing_ = false;
   int interrupts_ = 0;
   bool stopping_ = false;
 };

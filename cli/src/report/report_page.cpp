@@ -83,11 +83,13 @@ std::string summary(const ReportData& data) {
                        : "No job has run here yet.";
   }
   const LaunchHistory& last = data.launches.back();
-  std::string text = fmt::format("{} at step {}, on {} and {}, after {} and {}.", state_of(last),
-                                 last.points.empty() ? last.step : last.points.back().step,
-                                 counted(last.replicas, "replica"), counted(last.nodes, "node"),
-                                 duration_text(data.total_seconds),
-                                 counted(std::ssize(data.launches) - 1, "restart"));
+  const auto resizes = std::ranges::count(data.launches, true, &LaunchHistory::live);
+  std::string text = fmt::format(
+      "{} at step {}, on {} and {}, after {}{} and {}.", state_of(last),
+      last.points.empty() ? last.step : last.points.back().step, counted(last.replicas, "replica"),
+      counted(last.nodes, "node"), duration_text(data.total_seconds),
+      resizes > 0 ? ", " + counted(resizes, "live resize") : "",
+      counted(std::max<std::ptrdiff_t>(std::ssize(data.launches) - 1 - resizes, 0), "restart"));
   if (data.record && data.record->finish_reason) {
     text += " Reason for finishing: " + *data.record->finish_reason;
   }
@@ -107,10 +109,11 @@ Chart curve(const ReportData& data, const std::string& title,
   double before = 0;
   double last_heard = 0;
   for (const LaunchHistory& launch : data.launches) {
-    chart.launches.push_back({before / unit, counted(launch.replicas, "replica"),
-                              fmt::format("Restart after step {} on {}, {} later", launch.step,
-                                          counted(launch.replicas, "replica"),
-                                          duration_text(std::max(0.0, launch.time - last_heard)))});
+    chart.launches.push_back(
+        {before / unit, counted(launch.replicas, "replica"),
+         fmt::format("{} after step {} on {}, {} later", launch.live ? "Live resize" : "Restart",
+                     launch.step, counted(launch.replicas, "replica"),
+                     duration_text(std::max(0.0, launch.time - last_heard)))});
     Chart::Line& line = chart.lines.emplace_back();
     for (const Point& point : launch.points) {
       if (const auto value = value_in(point)) {

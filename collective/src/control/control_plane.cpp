@@ -119,12 +119,21 @@ void ControlPlane::raise() {
   throw GroupFailure(*failure_);
 }
 
+std::shared_ptr<void> ControlPlane::wake_on_failure(std::function<void()> wake) {
+  const std::scoped_lock lock(mutex_);
+  return {nullptr, [this, entry = wakers_.insert(wakers_.end(), std::move(wake))](void*) {
+            const std::scoped_lock again(mutex_);
+            wakers_.erase(entry);
+          }};
+}
+
 void ControlPlane::record_failure(const GroupFailure& failure) {
   {
     const std::scoped_lock lock(mutex_);
     if (failure_) return;
     failure_ = failure;
     failed_ = true;
+    for (const auto& wake : wakers_) wake();
   }
   changed_.notify_all();
   // Said at once, since the training thread may be deep in a long step.

@@ -15,13 +15,13 @@ constexpr Seconds kFarewellTimeout{1};
 Tree::Tree(const GroupOptions& options, const Logger& log, Callbacks callbacks)
     : rank_(options.rank),
       callbacks_(std::move(callbacks)),
-      membership_(assemble(options, transport_, log)),
+      place_(assemble(options, transport_, log)),
       stalls_(options.size) {
-  if (membership_.parent) {
+  if (place_.parent) {
     const int leader = roster().leaders.at(rank_);
-    peers_[*membership_.parent].rank = leader == rank_ ? 0 : leader;
+    peers_[*place_.parent].rank = leader == rank_ ? 0 : leader;
   }
-  for (const auto& [rank, link] : membership_.children) peers_[link].rank = rank;
+  for (const auto& [rank, link] : place_.children) peers_[link].rank = rank;
   thread_ = std::thread(&Tree::serve, this);
 }
 
@@ -47,7 +47,7 @@ void Tree::serve() {
   auto next_tick = deadline_after(interval);
   for (bool running = true; running;) {
     try {
-      for (LinkEvent& event : std::exchange(membership_.backlog, {})) handle(std::move(event));
+      for (LinkEvent& event : std::exchange(place_.backlog, {})) handle(std::move(event));
       auto event = transport_.next(next_tick);
       if (!event) {
         next_tick = deadline_after(interval);
@@ -106,8 +106,8 @@ void Tree::handle(Frame frame) {
     const int child = frame.rank;
     pending_[id].parts[child] = std::move(frame);
     combine_if_complete(id);
-  } else if (membership_.parent) {
-    transport_.send(*membership_.parent, frame);
+  } else if (place_.parent) {
+    transport_.send(*place_.parent, frame);
   } else if (frame.kind == Frame::Kind::kOverdue) {
     fail(stalls_.blame(frame, roster().timeouts.collective));
   } else if (const auto deadlock = stalls_.note(frame)) {
@@ -117,7 +117,7 @@ void Tree::handle(Frame frame) {
 
 void Tree::combine_if_complete(OperationId id) {
   Pending& pending = pending_.at(id);
-  if (!pending.own || pending.parts.size() < membership_.children.size()) return;
+  if (!pending.own || pending.parts.size() < place_.children.size()) return;
   detail::Operation& own = *pending.own;
   for (const auto& [child, part] : pending.parts) {
     if (part.tag != std::string_view(own.tag).substr(0, kMaxTagBytes)) {
@@ -128,8 +128,8 @@ void Tree::combine_if_complete(OperationId id) {
   }
   pending.parts.clear();
   Frame frame{Frame::Kind::kContribution, rank_, id, own.tag, std::move(own.payload)};
-  if (membership_.parent) {
-    transport_.send(*membership_.parent, frame);
+  if (place_.parent) {
+    transport_.send(*place_.parent, frame);
   } else {
     frame.kind = Frame::Kind::kResult;
     deliver(std::move(frame));
@@ -137,7 +137,7 @@ void Tree::combine_if_complete(OperationId id) {
 }
 
 void Tree::deliver(Frame result) {
-  for (const auto& [rank, link] : membership_.children) transport_.send(link, result);
+  for (const auto& [rank, link] : place_.children) transport_.send(link, result);
   const auto entry = pending_.extract(result.id);
   if (!entry || !entry.mapped().own) throw Error("it was sent a result that it had not asked for");
   entry.mapped().own->payload = std::move(result.payload);

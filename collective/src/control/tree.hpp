@@ -31,7 +31,7 @@ class Tree {
   Tree& operator=(const Tree&) = delete;
   ~Tree();
 
-  [[nodiscard]] const Roster& roster() const { return membership_.roster; }
+  [[nodiscard]] const Roster& roster() const { return place_.roster; }
 
   /// Thread-safe.
   void submit(Request request);
@@ -58,7 +58,7 @@ class Tree {
   int rank_;
   Callbacks callbacks_;
   Transport transport_;
-  Membership membership_;
+  TreePlace place_;
   StallDetector stalls_;
   std::map<LinkId, Peer> peers_;
   std::map<OperationId, Pending> pending_;

@@ -124,11 +124,11 @@ class CudaGpu final : public Gpu {
 }  // namespace
 }  // namespace cuda
 
-std::unique_ptr<Gpu> open_gpu(ControlPlane& plane) {
+std::unique_ptr<Gpu> open_gpu(ControlPlane& plane, int wanted) {
   const cuda::DriverApi api;
   const int count = api.device_count();
   // A launcher that gives each rank its own GPU shows it no other.
-  const int index = count == 1 ? 0 : plane.group().local_rank();
+  const int index = count == 1 ? 0 : wanted;
   if (index >= count) {
     throw UsageError(fmt::format(
         "this node has {} replicas, but rank {} sees only {} GPUs; each replica needs its own",

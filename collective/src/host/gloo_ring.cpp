@@ -103,7 +103,10 @@ class GlooRing::Context : public gloo::Context {
     for (int peer = 0; peer < size; ++peer) {
       if (peer == rank) continue;
       const auto match = connections.find(transportContext_->getPair(peer)->address().str());
-      found.push_back({members[peer], match == connections.end() ? -1 : match->second});
+      const int socket = match == connections.end() ? -1 : match->second;
+      found.push_back({members[peer], Descriptor(::dup(socket))});
+      keep_from_children(socket);
+      keep_from_children(found.back().socket.get());
     }
     return found;
   }
@@ -140,13 +143,18 @@ GlooRing::GlooRing(ControlPlane& plane, const std::vector<int>& members) : plane
   const OperationId operation = plane.enter(Lane::kGradients);
   if (!context_) return;
   worker_ = std::make_shared<Worker>();
+  links_ = context_->links(members);
   run(operation, kSetUpTag, [context = context_, addresses, members] {
     for (int peer = 0; peer < context->size; ++peer) {
       if (peer != context->rank) context->connect(peer, addresses.at(members[peer]));
     }
   });
   links_ = context_->links(members);
-  for (const Link& link : links_) keep_from_children(link.socket);
+  connected_ = true;
+}
+
+void GlooRing::shut_links() const {
+  for (const Link& link : links_) ::shutdown(link.socket.get(), SHUT_RDWR);
 }
 
 GlooRing::~GlooRing() {
@@ -178,7 +186,9 @@ void GlooRing::sum(OperationId operation, std::uint32_t buffer_id, std::span<flo
 }
 
 std::optional<int> GlooRing::unanswering_rank() const {
-  const auto found = std::ranges::find_if(links_, goes_unanswered, &Link::socket);
+  if (!connected_) return std::nullopt;
+  const auto found = std::ranges::find_if(
+      links_, [](const Link& link) { return goes_unanswered(link.socket.get()); });
   return found == links_.end() ? std::nullopt : std::optional(found->rank);
 }
 
@@ -191,7 +201,7 @@ void GlooRing::await(OperationId operation, std::string_view tag, const std::fut
   while (!plane_.failed() && done.wait_for(WaitWatch::kInterval) != std::future_status::ready) {
     watch.note_still_waiting();
     const std::optional<int> rank = unanswering_rank();
-    silence = rank || links_.empty() ? Seconds(silence + WaitWatch::kInterval) : Seconds(0);
+    silence = rank || !connected_ ? Seconds(silence + WaitWatch::kInterval) : Seconds(0);
     if (silence <= timeout) continue;
     const std::string own_address = plane_.roster().addresses.at(plane_.rank());
     plane_.fail({GroupFailure::Kind::kPeerLost,
@@ -226,13 +236,14 @@ void GlooRing::run(OperationId operation, std::string_view tag, std::function<vo
     // Gloo knows only an address. The control plane is probably about to name the rank.
     const auto deadline = deadline_after(Seconds(1));
     while (!plane_.failed() && Clock::now() < deadline) {
-      std::this_thread::sleep_for(WaitWatch::kInterval);
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
     plane_.fail(
         {GroupFailure::Kind::kPeerLost,
          fmt::format("rank {} lost its link to another node: {}", plane_.rank(), error.what())});
   }
   abandoned_ = true;
+  shut_links();
   close_worker();
   plane_.raise();
 }

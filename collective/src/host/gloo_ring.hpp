@@ -16,7 +16,7 @@ namespace limber {
 /// Sums buffers between memory domains, through Gloo.
 ///
 /// Gloo's calls cannot be interrupted and do not always notice a lost peer, so they run on a thread
-/// that is abandoned when the control plane reports a failure.
+/// that is abandoned when the control plane reports a failure. Shutting its sockets then ends it.
 class GlooRing {
  public:
   /// Collective over the whole group. Only `members` may call sum().
@@ -36,17 +36,19 @@ class GlooRing {
 
   struct Link {
     int rank = 0;
-    int socket = -1;
+    Descriptor socket;  // a duplicate, since Gloo may close its own at any time
   };
 
   void run(OperationId operation, std::string_view tag, std::function<void()> call);
   void await(OperationId operation, std::string_view tag, const std::future<void>& done);
   [[nodiscard]] std::optional<int> unanswering_rank() const;
   void close_worker();
+  void shut_links() const;
 
   ControlPlane& plane_;
   std::shared_ptr<Context> context_;
-  std::vector<Link> links_;  // empty until all are connected
+  std::vector<Link> links_;  // listening sockets at first
+  bool connected_ = false;
   std::shared_ptr<Worker> worker_;
   std::thread thread_;
   bool abandoned_ = false;

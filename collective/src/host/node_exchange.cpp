@@ -47,9 +47,13 @@ void NodeExchange::meet(OperationId operation) {
   if (!all_arrived()) {
     if (!spin()) sleep(operation);
   } else if (bell_->sleepers > 0) {
-    ++bell_->rings;
-    futex(bell_->rings, FUTEX_WAKE, INT_MAX);
+    ring();
   }
+}
+
+void NodeExchange::ring() const {
+  ++bell_->rings;
+  futex(bell_->rings, FUTEX_WAKE, INT_MAX);
 }
 
 bool NodeExchange::has_arrived(const Slot& slot) const {
@@ -80,9 +84,9 @@ void NodeExchange::sleep(OperationId operation) {
   static constexpr timespec kNap{0, std::chrono::nanoseconds(WaitWatch::kInterval).count()};
   WaitWatch watch(plane_, operation, kReductionTag);
   while (true) {
-    const bool failed = plane_.failed();
     ++bell_->sleepers;
     const std::uint32_t rings = bell_->rings;
+    const bool failed = plane_.failed();
     if (!failed && !all_arrived()) futex(bell_->rings, FUTEX_WAIT, rings, &kNap);
     --bell_->sleepers;
     if (all_arrived()) return;

@@ -50,6 +50,7 @@ class NodeExchange {
   [[nodiscard]] bool all_arrived() const;
   [[nodiscard]] bool spin() const;
   void sleep(OperationId operation);
+  void ring() const;
 
   ControlPlane& plane_;
   int index_;
@@ -57,6 +58,7 @@ class NodeExchange {
   Bell* bell_;
   std::span<Slot> slots_;
   std::uint32_t meetings_ = 0;
+  std::shared_ptr<void> woken_ = plane_.wake_on_failure([this] { ring(); });
 };
 
 }  // namespace limber

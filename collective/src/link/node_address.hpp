@@ -5,6 +5,8 @@
 
 namespace limber {
 
+inline constexpr const char* kLoopback = "127.0.0.1";
+
 /// Equal for processes on one node: one running kernel, host name and network namespace.
 std::string node_identity();
 

@@ -121,7 +121,7 @@ struct Transport::Impl {
                                  [this, link](error_code error, std::size_t count) {
                                    if (!links.contains(link->id)) return;
                                    if (error) {
-                                     end(link, why_closed(*link, error));
+                                     end(link, why_closed(*link, error), error);
                                      return;
                                    }
                                    try {
@@ -193,14 +193,16 @@ struct Transport::Impl {
     std::erase_if(events, [id](const LinkEvent& event) { return event.link == id; });
   }
 
-  void end(const LinkPtr& link, const std::string& reason) {
+  void end(const LinkPtr& link, const std::string& reason, error_code cause = {}) {
     if (links.erase(link->id) == 0) return;
     strangers.remove(link->id);
     error_code ignored;
     std::ignore = link->socket.close(ignored);
     link->timer.cancel();
     if (!link->closing && (link->outgoing || link->trusted())) {
-      events.push_back({LinkEvent::Kind::kClosed, link->id, {}, reason});
+      const bool by_peer = cause == asio::error::eof || cause == asio::error::connection_reset ||
+                           cause == asio::error::connection_refused;
+      events.push_back({LinkEvent::Kind::kClosed, link->id, {}, reason, by_peer});
     }
   }
 };
@@ -241,7 +243,7 @@ LinkId Transport::connect(const std::string& host, std::uint16_t port, const std
   asio::async_connect(link->socket, endpoints,
                       [impl = impl_.get(), link](error_code refusal, const tcp::endpoint&) {
                         if (refusal) {
-                          impl->end(link, refusal.message());
+                          impl->end(link, refusal.message(), refusal);
                         } else if (impl->links.contains(link->id)) {
                           impl->begin(link);
                         }
@@ -263,6 +265,18 @@ void Transport::close(LinkId link) {
 void Transport::drop(LinkId link) {
   if (const LinkPtr open = impl_->find(link)) impl_->end(open, "");
   impl_->forget_events(link);
+}
+
+Descriptor Transport::release(LinkId link) {
+  const LinkPtr open = impl_->find(link);
+  error_code ignored;
+  Descriptor socket(open ? open->socket.release(ignored) : -1);
+  drop(link);
+  return socket;
+}
+
+bool Transport::has(LinkId link) const {
+  return impl_->links.contains(link);
 }
 
 void Transport::shut_down(Clock::time_point deadline) {

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "frame.hpp"
+#include "limber/base/internal/descriptor.hpp"
 #include "limber/base/internal/time.hpp"
 
 namespace limber {
@@ -23,7 +24,8 @@ struct LinkEvent {
   Kind kind = Kind::kWoken;
   LinkId link = 0;
   Frame frame;
-  std::string reason;  ///< Why the link closed.
+  std::string reason;    ///< Why the link closed.
+  bool by_peer = false;  ///< The other host closed or refused it, so the network is not at fault.
 };
 
 /// Authenticated TCP links that carry frames. Nothing happens except inside next(), and only one
@@ -46,9 +48,12 @@ class Transport {
   void close(LinkId link);
   /// Closes the link at once.
   void drop(LinkId link);
+  /// Hands over the socket of a link on which nothing is under way.
+  Descriptor release(LinkId link);
   /// Closes every link, waiting until the peers have read everything or `deadline` comes.
   void shut_down(Clock::time_point deadline);
 
+  [[nodiscard]] bool has(LinkId link) const;
   /// This end's address.
   [[nodiscard]] std::string local_address(LinkId link) const;
   /// Whether any byte has arrived since the last call.

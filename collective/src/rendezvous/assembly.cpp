@@ -54,15 +54,14 @@ class Assembly {
   Assembly(const GroupOptions& options, Transport& transport, const Logger& log)
       : options_(options), transport_(transport), log_(log) {}
 
-  Membership run() {
+  TreePlace run() {
     try {
       options_.rank == 0 ? gather_ranks() : join();
       transport_.stop_listening();
-      return std::move(membership_);
+      return std::move(place_);
     } catch (const GroupFailure& failure) {
-      if (membership_.parent) transport_.send(*membership_.parent, to_frame(failure));
-      for (const auto& [rank, link] : membership_.children)
-        transport_.send(link, to_frame(failure));
+      if (place_.parent) transport_.send(*place_.parent, to_frame(failure));
+      for (const auto& [rank, link] : place_.children) transport_.send(link, to_frame(failure));
       transport_.shut_down(deadline_after(Seconds(1)));
       throw;
     }
@@ -86,6 +85,9 @@ class Assembly {
                                                        "had joined",
                                                        options_.rank));
     }
+    if (options_.overtaken()) {
+      throw GroupFailure(Kind::kPeerLost, "the job's ranks changed while they were linking up");
+    }
     auto event = transport_.next(deadline_after(interval));
     note_awake();
     if (carries(event, Frame::Kind::kFailure)) throw to_failure(event->frame);
@@ -97,7 +99,7 @@ class Assembly {
   }
 
   [[nodiscard]] std::vector<int> absent(std::vector<int> expected) const {
-    std::erase_if(expected, [this](int rank) { return membership_.children.contains(rank); });
+    std::erase_if(expected, [this](int rank) { return place_.children.contains(rank); });
     return expected;
   }
 
@@ -119,7 +121,7 @@ class Assembly {
     std::vector<Hello> hellos(options_.size);
     hellos[0].node = node_identity();
     Seconds pause = kFirstPause;
-    while (membership_.children.size() < others.size()) {
+    while (place_.children.size() < others.size()) {
       if (expired()) throw_late(absent(others));
       if (reminder_due()) log_.info("waiting for {} to join", name_ranks(absent(others)));
       const auto event = poll(pause);
@@ -129,7 +131,7 @@ class Assembly {
       } else if (carries(event, Frame::Kind::kHello)) {
         admit(*event, hellos);
       } else if (event->kind == LinkEvent::Kind::kClosed) {
-        std::erase_if(membership_.children, [&](const auto& c) { return c.second == event->link; });
+        std::erase_if(place_.children, [&](const auto& c) { return c.second == event->link; });
       }
     }
     welcome_all(hellos);
@@ -146,7 +148,7 @@ class Assembly {
       transport_.send(event.link, to_frame(failure));
       throw GroupFailure(failure);
     }
-    if (membership_.children.emplace(rank, event.link).second) {
+    if (place_.children.emplace(rank, event.link).second) {
       hellos[rank] = hello;
       return;
     }
@@ -164,7 +166,7 @@ class Assembly {
     std::string home_address = kLoopback;
     for (int rank = 0; rank < options_.size; ++rank) {
       const int leader = leader_of_node.emplace(hellos[rank].node, rank).first->second;
-      if (leader != 0) home_address = own_address(membership_.children.at(rank));
+      if (leader != 0) home_address = own_address(place_.children.at(rank));
       welcome.leaders.push_back(leader);
       welcome.ports.push_back(hellos[rank].port);
     }
@@ -173,21 +175,21 @@ class Assembly {
     }
     const Frame frame{.kind = Frame::Kind::kRoster, .payload = nlohmann::json(welcome).dump()};
     for (int rank = 1; rank < options_.size; ++rank) {
-      transport_.send(membership_.children.at(rank), frame);
+      transport_.send(place_.children.at(rank), frame);
       if (welcome.leaders[rank] == 0 || welcome.leaders[rank] == rank) continue;
-      transport_.close(membership_.children.at(rank));
-      membership_.children.erase(rank);
+      transport_.close(place_.children.at(rank));
+      place_.children.erase(rank);
     }
     adopt(welcome);
   }
 
   void adopt(const Welcome& welcome) {
-    membership_.roster = {.generation = welcome.generation,
-                          .leaders = welcome.leaders,
-                          .addresses = welcome.addresses,
-                          .timeouts = {.start = options_.timeouts.start,
-                                       .heartbeat = Seconds(welcome.heartbeat_timeout),
-                                       .collective = Seconds(welcome.collective_timeout)}};
+    place_.roster = {.generation = welcome.generation,
+                     .leaders = welcome.leaders,
+                     .addresses = welcome.addresses,
+                     .timeouts = {.start = options_.timeouts.start,
+                                  .heartbeat = Seconds(welcome.heartbeat_timeout),
+                                  .collective = Seconds(welcome.collective_timeout)}};
   }
 
   void join() {
@@ -210,7 +212,7 @@ class Assembly {
         } catch (const Unreachable& error) {
           obstacle = fmt::format("{}:{}: {}", host, invitation->port, error.what());
           if (attempt < invitation->hosts.size()) log_.debug("cannot reach rank 0 at {}", obstacle);
-          membership_ = {};
+          place_ = {};
           transport_.stop_listening();
         }
       }
@@ -230,27 +232,27 @@ class Assembly {
     while (!expired()) {
       auto event = poll();
       if (!event) continue;
-      if (event->link != membership_.parent) {
-        membership_.backlog.push_back(std::move(*event));
+      if (event->link != place_.parent) {
+        place_.backlog.push_back(std::move(*event));
       } else if (event->kind == kind) {
         return std::move(*event);
       } else if (event->kind == LinkEvent::Kind::kClosed) {
         throw Unreachable(event->reason);
       }
     }
-    transport_.drop(*membership_.parent);
+    transport_.drop(*place_.parent);
     throw Unreachable("it did not answer");
   }
 
   void call(const std::string& host, std::uint16_t port, const std::string& secret) {
-    membership_.parent = transport_.connect(host, port, secret);
+    place_.parent = transport_.connect(host, port, secret);
     await_parent(LinkEvent::Kind::kOpened);
   }
 
   void greet(const Hello& hello) {
-    transport_.send(*membership_.parent, {.kind = Frame::Kind::kHello,
-                                          .rank = options_.rank,
-                                          .payload = nlohmann::json(hello).dump()});
+    transport_.send(*place_.parent, {.kind = Frame::Kind::kHello,
+                                     .rank = options_.rank,
+                                     .payload = nlohmann::json(hello).dump()});
   }
 
   void enter(const std::string& host, const Invitation& invitation) {
@@ -258,19 +260,19 @@ class Assembly {
     deadline_ = std::max(deadline_, deadline_after(options_.timeouts.start + kJoinerSlack));
     greet({.size = options_.size,
            .node = node_identity(),
-           .address = own_address(*membership_.parent),
+           .address = own_address(*place_.parent),
            .port = transport_.listen(kLoopback, 0, invitation.secret)});
     const Frame reply = await_parent(LinkEvent::Kind::kFrame).frame;
     const auto welcome = nlohmann::json::parse(reply.payload).get<Welcome>();
     adopt(welcome);
 
     // Everyone has joined, so whoever is slow from here on is frozen.
-    deadline_ = deadline_after(membership_.roster.timeouts.heartbeat);
+    deadline_ = deadline_after(place_.roster.timeouts.heartbeat);
     const int leader = welcome.leaders.at(options_.rank);
     if (leader == options_.rank) {
       gather_node();
     } else if (leader != 0) {
-      transport_.close(*membership_.parent);
+      transport_.close(*place_.parent);
       try {
         call(kLoopback, welcome.ports.at(leader), invitation.secret);
       } catch (const Unreachable& error) {
@@ -284,23 +286,23 @@ class Assembly {
   void gather_node() {
     std::vector<int> expected;
     for (int rank = options_.rank + 1; rank < options_.size; ++rank) {
-      if (membership_.roster.leaders[rank] == options_.rank) expected.push_back(rank);
+      if (place_.roster.leaders[rank] == options_.rank) expected.push_back(rank);
     }
     const auto sort_out = [this](LinkEvent event) {
       if (carries(event, Frame::Kind::kHello)) {
-        membership_.children[event.frame.rank] = event.link;
+        place_.children[event.frame.rank] = event.link;
       } else {
-        membership_.backlog.push_back(std::move(event));
+        place_.backlog.push_back(std::move(event));
       }
     };
-    for (LinkEvent& early : std::exchange(membership_.backlog, {})) sort_out(std::move(early));
+    for (LinkEvent& early : std::exchange(place_.backlog, {})) sort_out(std::move(early));
     while (!absent(expected).empty()) {
       if (expired()) {
         throw GroupFailure(Kind::kPeerLost,
                            name_ranks(absent(expected)) + " was lost while joining");
       }
       if (auto event = poll()) sort_out(std::move(*event));
-      transport_.send(*membership_.parent, {.kind = Frame::Kind::kHeartbeat});
+      transport_.send(*place_.parent, {.kind = Frame::Kind::kHeartbeat});
     }
   }
 
@@ -313,12 +315,12 @@ class Assembly {
   std::optional<Clock::time_point> give_up_;
   Clock::time_point last_awake_ = Clock::now();
   bool was_frozen_ = false;
-  Membership membership_;
+  TreePlace place_;
 };
 
 }  // namespace
 
-Membership assemble(const GroupOptions& options, Transport& transport, const Logger& log) {
+TreePlace assemble(const GroupOptions& options, Transport& transport, const Logger& log) {
   if (!options.interface.empty()) interface_address(options.interface);  // fails early if unknown
   return Assembly(options, transport, log).run();
 }

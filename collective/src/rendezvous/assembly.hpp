@@ -12,7 +12,7 @@ namespace limber {
 
 /// A rank's place in the tree. Rank 0's children are the ranks of its node and the leaders of the
 /// other nodes; a leader's children are the ranks of its node.
-struct Membership {
+struct TreePlace {
   Roster roster;
   std::optional<LinkId> parent;
   std::map<int, LinkId> children;  ///< By rank.
@@ -20,6 +20,6 @@ struct Membership {
 };
 
 /// Finds the other ranks and links them up. Throws a GroupFailure that names those missing.
-Membership assemble(const GroupOptions& options, Transport& transport, const Logger& log);
+TreePlace assemble(const GroupOptions& options, Transport& transport, const Logger& log);
 
 }  // namespace limber

@@ -10,8 +10,6 @@
 
 namespace limber {
 
-inline constexpr const char* kLoopback = "127.0.0.1";
-
 /// How to reach rank 0.
 struct Invitation {
   std::vector<std::string> hosts;  ///< To be tried in turn.

@@ -89,7 +89,7 @@ Tracked Job::track(const std::string& name, std::function<void(std::ostream&)> s
   if (caught_up) core_->states.note_caught_up();
   const bool had_ended = core_->states.has_ended(name);
   std::string bytes = core_->states.add(state);
-  if (rank() == 0 && core_->checkpointer.enabled()) {
+  if ((rank() == 0 && core_->checkpointer.enabled()) || core_->process.membership) {
     core_->marks.copy().reserve(*state, std::move(bytes));
   }
   core_->replay.note_tracked(*state);

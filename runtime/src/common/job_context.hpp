@@ -16,7 +16,8 @@ struct JobContext {
   ControlPlane& plane;
   JobRecord& record;
   Logger log;
-  Logger job_log;  ///< Silent except on rank 0: for what every rank would say.
+  Logger job_log;          ///< Silent except on rank 0: for what every rank would say.
+  bool regrouped = false;  ///< The group has followed another without a restart.
 };
 
 }  // namespace limber

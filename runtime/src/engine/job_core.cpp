@@ -6,19 +6,21 @@ namespace limber {
 namespace {
 
 // Compared before the checkpoint is read, which ranks without a directory would not take part in.
-JobRecord agree_on_fresh_record(ControlPlane& plane, const Process& process) {
+JobRecord agree_on_fresh_record(ControlPlane& plane, Process& process) {
   const Settings& settings = process.settings;
   require_same_on_all_ranks(
       plane, "the settings",
       {{"LIMBER_DIR", process.launch.directory.empty() ? "unset" : "set"},
        {"seed", std::to_string(settings.seed)},
        {"check.divergence", settings.check.divergence},
+       {"elastic.min_replicas", settings.elastic.min_replicas ? "set" : "unset"},
        {"limit.steps", text_of(settings.limit.steps)},
        {"limit.non_finite_steps", std::to_string(settings.limit.non_finite_steps)}});
+  if (process.membership) process.membership->note_formed(plane);
   return {.seed = settings.seed};
 }
 
-void log_start(const JobContext& job, bool resumed) {
+void log_start(const JobContext& job, std::string_view how) {
   if (job.directory.empty()) job.job_log.warn("LIMBER_DIR is not set, so nothing will be saved");
   if (job.record.seed != job.settings.seed) {
     job.job_log.warn("seed is {}, but the job keeps the one it began with, {}", job.settings.seed,
@@ -26,15 +28,14 @@ void log_start(const JobContext& job, bool resumed) {
   }
   const int replicas = job.plane.size();
   const int nodes = job.plane.num_nodes();
-  job.job_log.info("{} step {}, epoch {}, on {} replica{} and {} node{}",
-                   resumed ? "resuming after" : "starting at", job.record.step, job.record.epoch,
-                   replicas, replicas == 1 ? "" : "s", nodes, nodes == 1 ? "" : "s");
+  job.job_log.info("{} step {}, epoch {}, on {} replica{} and {} node{}", how, job.record.step,
+                   job.record.epoch, replicas, replicas == 1 ? "" : "s", nodes,
+                   nodes == 1 ? "" : "s");
 }
 
 }  // namespace
 
-JobCore::JobCore(Process& owner, const GroupOptions& launch, std::optional<Lease> lease,
-                 const Logger& log)
+JobCore::JobCore(Process& owner, const GroupOptions& launch, const Logger& log)
     : plane_(launch, log),
       record_(agree_on_fresh_record(plane_, owner)),
       process(owner),
@@ -43,13 +44,14 @@ JobCore::JobCore(Process& owner, const GroupOptions& launch, std::optional<Lease
           plane_,
           record_,
           log,
-          launch.rank == 0 ? log : Logger()},
+          launch.rank == 0 ? log : Logger(),
+          owner.regrouped()},
       states(plane_),
       timer(job),
-      telemetry(job, timer, process.launched),
-      marks(job, states, telemetry),
-      checkpointer(job, std::move(lease), states, marks, telemetry),
-      resumed(checkpointer.restore(checkpointer.load_newest())),
+      telemetry(job, timer, process.regrouped() ? Clock::now() : process.launched),
+      marks(job, states, telemetry, process.held),
+      checkpointer(job, process.lease, process.held, states, marks, telemetry),
+      resumed(checkpointer.restore()),
       position(record_, job.settings.limit.steps, job.job_log),
       replay(marks.replay()),
       memory_guard(job.directory, plane_.rank(), plane_.roster().generation, log),
@@ -58,7 +60,9 @@ JobCore::JobCore(Process& owner, const GroupOptions& launch, std::optional<Lease
       stops(process, job, states, participants, marks, checkpointer),
       epoch_loop(job, position, replay, marks, checkpointer, stops),
       once(job, position, replay, marks, checkpointer, stops) {
-  log_start(job, resumed);
+  log_start(job, !resumed                ? "starting at"
+                 : process.held.snapshot ? "going on after"
+                                         : "resuming after");
   const bool saves = plane_.rank() == 0 && checkpointer.enabled();
   telemetry.start({{"gradients", [this] { return participants.gradient_bytes(); }},
                    {"checkpoint_copy", [this, saves] { return saves ? states.size() : 0; }}});
@@ -66,7 +70,10 @@ JobCore::JobCore(Process& owner, const GroupOptions& launch, std::optional<Lease
 }
 
 Gpu& JobCore::gpu() {
-  if (!process.gpu) process.gpu = open_gpu(plane_);
+  if (!process.gpu) {
+    process.gpu = open_gpu(
+        plane_, process.membership ? process.membership->free_gpu() : plane_.group().local_rank());
+  }
   return *process.gpu;
 }
 

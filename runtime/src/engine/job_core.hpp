@@ -29,8 +29,7 @@ struct JobCore {
 
  public:
   /// Collective.
-  JobCore(Process& owner, const GroupOptions& launch, std::optional<Lease> lease,
-          const Logger& log);
+  JobCore(Process& owner, const GroupOptions& launch, const Logger& log);
 
   /// The trainer's handle.
   Job make_job() { return Job(*this); }

@@ -7,6 +7,7 @@
 
 #include "adaptdl/supervisor_client.hpp"
 #include "common/signals.hpp"
+#include "elastic/membership.hpp"
 #include "limber/base/internal/time.hpp"
 #include "limber/collective/internal/gpu.hpp"
 #include "limber/runtime/settings.hpp"
@@ -21,6 +22,12 @@ struct Process {
   GroupOptions launch;  ///< As the launcher's variables give it.
   std::optional<SupervisorClient> supervisor;
   std::unique_ptr<Gpu> gpu;  ///< Null until the trainer asks for one.
+  std::optional<Lease> lease;
+  HeldState held;
+  std::optional<Membership> membership;  ///< If the job resizes without a restart.
+
+  /// Whether the trainer has been called before, here or in the process's peers.
+  [[nodiscard]] bool regrouped() const { return membership && membership->changed(); }
 
   double longest_step_seconds = 0;
   // What the trainer has asked for, and the group has yet to vote on.

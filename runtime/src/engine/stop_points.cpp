@@ -68,7 +68,7 @@ void StopPoints::after_evaluation() {
   if (phase_ != Phase::kBetweenSteps) return;
   hurry_ = false;
   poller_.settle();
-  if (stop_agreed_) poller_.settle();  // rank 0 may only just have heard of it
+  if (stop_agreed_ || departure_agreed_) poller_.settle();  // rank 0 may only just have heard of it
   in_evaluation_ = false;
   if (marks_.source() != Marks::Source::kLive) save_if_due();
 }
@@ -87,6 +87,7 @@ void StopPoints::act_at(const ResumePoint& point) {
   unwound_ = false;
   if (inexact_since_) time_limit_.note_gap(seconds_since(*std::exchange(inexact_since_, {})));
   if (stop_agreed_) stop();
+  if (departure_agreed_ || admission_agreed_) leave(kGroupChanges);
   if (comparison_agreed_) compare_states();
   save_if_due();
 }
@@ -156,13 +157,23 @@ std::optional<int> StopPoints::save_to_leave() {
 Vote StopPoints::cast() {
   time_limit_.check();
   Vote vote{.finish_reason = std::exchange(process_.finish_requested, {})};
-  vote.fields.stop = stop_wanted() ? 1 : 0;
+  vote.fields.stop = process_.stop_requested || stop_agreed_ ? 1 : 0;
+  vote.fields.signalled = stop_signalled() ? 1 : 0;
   if (job_.plane.rank() != 0) {
     vote.fields.checkpoint_step =
         std::exchange(process_.checkpoint_requested, std::nullopt).value_or(-1);
     return vote;
   }
-  if (vote.fields.stop != 0 && in_evaluation_) vote.fields.leave = save_to_leave().value_or(0);
+  // Another change would have to wait for the last one's save, and stop the training meanwhile.
+  if (process_.membership && !checkpointer_.saving_held()) {
+    vote.fields.joiners = process_.membership->joiners();
+  }
+  const bool stops_all = stop_signalled() && (!process_.membership || job_.plane.size() == 1);
+  if (in_evaluation_ && (vote.fields.stop != 0 || stops_all)) {
+    vote.fields.leave = save_to_leave().value_or(0);
+  } else if (in_evaluation_ && departure_agreed_ && marks_.exact()) {
+    vote.fields.leave = kGroupChanges;
+  }
   vote.fields.compare = divergence_.take_due(checkpointer_.last_saved_step()) ? 1 : 0;
   if (job_.plane.size() > 1 && checkpointer_.enabled() && Clock::now() >= profile_due_) {
     vote.profile = checkpointer_.encode_profile();
@@ -193,13 +204,36 @@ void StopPoints::obey(const Vote& result) {
     process_.checkpoint_requested = result.fields.checkpoint_step;
   }
   stop_agreed_ = stop_agreed_ || result.fields.stop != 0;
+  judge_comings_and_goings(result.fields);
   comparison_agreed_ = comparison_agreed_ || result.fields.compare != 0;
   if (result.fields.leave == 0) return;
   job_.plane.expect_departures();
   // Rank 0 had saved before it heard of the finish.
   if (finishes && result.fields.leave == exit_code::kStopped) stop();
-  job_.plane.barrier("the end of a stop");
+  if (result.fields.leave != kGroupChanges) job_.plane.barrier("the end of a stop");
   leave(result.fields.leave);
+}
+
+void StopPoints::judge_comings_and_goings(const Vote::Fields& agreed) {
+  if (!process_.membership) {
+    stop_agreed_ = stop_agreed_ || agreed.signalled > 0;
+    return;
+  }
+  const ElasticRoster& roster = process_.membership->roster();
+  const int staying = job_.plane.size() - agreed.signalled;
+  departure_agreed_ = agreed.signalled > 0;
+  admission_agreed_ = agreed.joiners > 0 && staying < roster.max_replicas;
+  const bool too_few = staying == 0 || staying + agreed.joiners < roster.min_replicas;
+  stop_agreed_ = stop_agreed_ || (departure_agreed_ && too_few);
+}
+
+void StopPoints::regroup(int why) {
+  try {
+    checkpointer_.hold();
+  } catch (const std::exception& error) {
+    job_.log.error("cannot keep step {} in memory: {}", job_.record.step, error.what());
+  }
+  interrupt(why);
 }
 
 void StopPoints::stop() {
@@ -214,6 +248,11 @@ void StopPoints::stop() {
 }
 
 void StopPoints::leave(int code) {
+  if (code == kGroupChanges) {
+    job_.plane.expect_departures();
+    job_.plane.barrier("the end of a group");
+    regroup(code);
+  }
   if (code == exit_code::kStopped) {
     job_.job_log.info("stopped after step {}; {}", job_.record.step,
                       checkpointer_.enabled() ? "it is saved" : "nothing is saved");
@@ -238,6 +277,13 @@ void StopPoints::note_unwinding() noexcept {
 
 void StopPoints::survive(const GroupFailure& failure) {
   if (interrupted_with_) throw Interrupt();
+  // Ranks that disagree before they have caught up do so because one has just joined.
+  const bool lost = failure.kind() == GroupFailure::Kind::kPeerLost;
+  if (process_.membership && (lost || (process_.regrouped() && !caught_up()))) {
+    if (phase_ == Phase::kUpdating) marks_.freeze(Marks::Source::kNone);
+    if (phase_ == Phase::kComputing) participants_.roll_back();
+    regroup(lost ? kGroupBroken : exit_code::kBadUsage);
+  }
   job_.log.error("giving up after step {}: {}", job_.record.step, failure.what());
   if (phase_ == Phase::kUpdating) {
     job_.log.warn(

@@ -14,6 +14,10 @@
 
 namespace limber {
 
+/// In place of an exit code: the ranks have agreed to form another group, or one is lost.
+inline constexpr int kGroupChanges = -1;
+inline constexpr int kGroupBroken = -2;
+
 /// The points at which a rank votes, saves, stops or gives up. From its construction on, it also
 /// handles the group's failure, by saving before the trainer's stack unwinds.
 ///
@@ -62,6 +66,10 @@ class StopPoints final : VotePoller::Voter {
   /// For an error that every rank meets at once: all exit with 1, and nothing is saved.
   [[noreturn]] void fail_together(const std::string& message);
 
+  [[nodiscard]] bool stepped() const { return job_.record.step > first_step_; }
+  /// Whether the trainer has come back to where the job was.
+  [[nodiscard]] bool caught_up() const { return stepped() || marks_.replay().arrived(); }
+
   /// The exit code, once the job has been interrupted.
   [[nodiscard]] std::optional<int> interrupted_with() const { return interrupted_with_; }
   /// Throws if the job has been interrupted, even if the trainer swallowed the first Interrupt.
@@ -84,7 +92,9 @@ class StopPoints final : VotePoller::Voter {
   std::optional<int> save_to_leave();
   void compare_states();
   void save_if_due();
+  void judge_comings_and_goings(const Vote::Fields& agreed);
   [[noreturn]] void stop();
+  [[noreturn]] void regroup(int why);
   [[noreturn]] void leave(int code);
   [[noreturn]] void survive(const GroupFailure& failure);
   [[noreturn]] void interrupt(int code);
@@ -98,7 +108,10 @@ class StopPoints final : VotePoller::Voter {
   DivergenceCheck divergence_;
   VotePoller poller_{job_.plane, *this};
   Phase phase_ = Phase::kBetweenSteps;
+  const std::int64_t first_step_ = job_.record.step;
   bool stop_agreed_ = false;
+  bool departure_agreed_ = false;
+  bool admission_agreed_ = false;
   bool comparison_agreed_ = false;
   bool in_evaluation_ = false;  // or at its end
   std::optional<Clock::time_point> inexact_since_;

@@ -36,6 +36,7 @@ void combine(std::string& total_bytes, std::string_view part_bytes) {
   fields.step_seconds = std::max(fields.step_seconds, part.fields.step_seconds);
   fields.latency_seconds = std::max(fields.latency_seconds, part.fields.latency_seconds);
   fields.stop |= part.fields.stop;
+  fields.signalled += part.fields.signalled;
   fields.in_loop |= part.fields.in_loop;
   if (total.finish_reason.empty()) total.finish_reason = part.finish_reason;
   total_bytes = encode(total);

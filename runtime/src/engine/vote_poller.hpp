@@ -19,9 +19,11 @@ struct Vote {
     double step_seconds = 0;
     double latency_seconds = 0;
     std::int32_t stop = 0;
-    std::int32_t leave = 0;    ///< The exit code, once rank 0 has saved for a stop by itself.
-    std::int32_t compare = 0;  ///< Rank 0 wants the tracked states compared.
-    std::int32_t in_loop = 0;  ///< Some rank has not reached the end of its loop.
+    std::int32_t signalled = 0;  ///< How many ranks have been told to stop.
+    std::int32_t joiners = 0;    ///< How many processes wait at rank 0.
+    std::int32_t leave = 0;      ///< The exit code, if rank 0 ends the group in an evaluation.
+    std::int32_t compare = 0;    ///< Rank 0 wants the tracked states compared.
+    std::int32_t in_loop = 0;    ///< Some rank has not reached the end of its loop.
   };
 
   Fields fields;

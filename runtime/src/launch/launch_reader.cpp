@@ -74,7 +74,7 @@ const Launcher& innermost_launcher(const Variables& variables) {
   return found == kLaunchers.end() ? kByHand : *found;
 }
 
-void read_place(const Variables& variables, GroupOptions& launch) {
+void read_place(const Variables& variables, bool elastic, GroupOptions& launch) {
   const Launcher& launcher = innermost_launcher(variables);
   const Launcher& ranker = variables.contains(kByHand.rank) ? kByHand : launcher;
   const auto launcher_size = lookup(variables, launcher.size);
@@ -94,7 +94,7 @@ void read_place(const Variables& variables, GroupOptions& launch) {
   require(launch.size >= 1 && launch.size <= kMaxReplicas, size_name, launch.size,
           fmt::format("be from 1 to {}", kMaxReplicas));
   require(rank || launch.size == 1, ranker.rank, "unset", "be set when there are several replicas");
-  require(launch.rank >= 0 && launch.rank < launch.size, ranker.rank, launch.rank,
+  require(launch.rank >= 0 && (launch.rank < launch.size || elastic), ranker.rank, launch.rank,
           fmt::format("be at least 0 and below {} ({})", size_name, launch.size));
   launch.launch_id = lookup(variables, "LIMBER_LAUNCH_ID").value_or(ranker.launch_id(variables));
 }
@@ -129,9 +129,9 @@ std::optional<Coordinator> adaptdl_coordinator(const Variables& variables) {
 
 }  // namespace
 
-GroupOptions read_launch(const Variables& variables) {
+GroupOptions read_launch(const Variables& variables, bool elastic) {
   GroupOptions launch;
-  read_place(variables, launch);
+  read_place(variables, elastic, launch);
   for (const std::string_view name : {"LIMBER_DIR", "ADAPTDL_CHECKPOINT_PATH"}) {
     const auto directory = lookup(variables, name);
     if (directory && launch.directory.empty()) {

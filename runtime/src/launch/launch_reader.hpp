@@ -9,6 +9,7 @@ namespace limber {
 /// variables give them. Throws a UsageError that names a bad variable.
 ///
 /// A coordinator without a host is one that AdaptDL's supervisor has yet to name.
-GroupOptions read_launch(const Variables& variables);
+/// In an `elastic` job, a rank beyond the launch's size is one that only joins.
+GroupOptions read_launch(const Variables& variables, bool elastic = false);
 
 }  // namespace limber

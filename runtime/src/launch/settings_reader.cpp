@@ -10,6 +10,7 @@
 
 #include "launch/spelling.hpp"
 #include "limber/base/internal/files.hpp"
+#include "limber/runtime/internal/elastic_roster.hpp"
 
 namespace limber {
 namespace {
@@ -55,6 +56,8 @@ std::map<std::string, Field> fields_of(Settings& s) {
       {"metrics.every_steps", &s.metrics.every_steps},
       {"metrics.tensorboard", &s.metrics.tensorboard},
       {"check.divergence", &s.check.divergence},
+      {"elastic.min_replicas", &s.elastic.min_replicas},
+      {"elastic.max_replicas", &s.elastic.max_replicas},
   };
 }
 
@@ -79,6 +82,17 @@ void validate_schedule(const std::string& name, const Section& s) {
           "be at least 1, the number of the first step");
   require(*s.end_step >= *s.start_step, name + ".end_step", *s.end_step,
           fmt::format("be at least {}.start_step, {}", name, *s.start_step));
+}
+
+void validate_elastic(const Settings::Elastic& s) {
+  require(s.min_replicas || !s.max_replicas, "elastic.min_replicas", "unset",
+          "be given with elastic.max_replicas");
+  const std::int64_t least = s.min_replicas.value_or(1);
+  const std::int64_t most = s.max_replicas.value_or(least);
+  require(least >= 1 && least <= kMaxElasticReplicas, "elastic.min_replicas", least,
+          fmt::format("be from 1 to {}", kMaxElasticReplicas));
+  require(most >= least && most <= kMaxElasticReplicas, "elastic.max_replicas", most,
+          fmt::format("be from elastic.min_replicas, {}, to {}", least, kMaxElasticReplicas));
 }
 
 void validate(const Settings& s) {
@@ -107,6 +121,7 @@ void validate(const Settings& s) {
   const std::string& divergence = s.check.divergence;
   require(divergence == "warn" || divergence == "error" || divergence == "off", "check.divergence",
           fmt::format("{:?}", divergence), "be warn, error or off");
+  validate_elastic(s.elastic);
 }
 
 std::string variable_for(std::string key) {
@@ -176,7 +191,8 @@ void assign(Ranks& field, const std::string& where, const std::string& text) {
   field.clear();
   if (text == "all") return;
   std::string words = text;
-  std::ranges::replace_if(words, [](char c) { return c == ',' || c == '[' || c == ']'; }, ' ');
+  std::ranges::replace_if(
+      words, [](char c) { return c == ',' || c == '[' || c == ']'; }, ' ');
   std::istringstream list(words);
   for (std::string word; list >> word;) assign(field.emplace_back(), "a rank in " + where, word);
   require(!field.empty(), where, fmt::format("{:?}", text), "be all, or ranks such as 0,2");
@@ -292,6 +308,21 @@ Settings read_settings(Settings from_code, const Variables& variables) {
   reader.apply_variables(variables);
   validate(from_code);
   return from_code;
+}
+
+std::map<std::string, std::string> describe_settings(Settings settings) {
+  std::map<std::string, std::string> values;
+  const auto text = [](const auto* value) {
+    if constexpr (requires { value->has_value(); }) {
+      return *value ? fmt::to_string(**value) : "unset";
+    } else if constexpr (std::is_same_v<decltype(value), const Ranks*>) {
+      return fmt::to_string(fmt::join(*value, ","));
+    } else {
+      return fmt::to_string(*value);
+    }
+  };
+  for (const auto& [key, field] : fields_of(settings)) values[key] = std::visit(text, field);
+  return values;
 }
 
 LogLevel log_level(const Settings& settings) {

@@ -10,6 +10,9 @@ namespace limber {
 /// code. Throws a UsageError for a bad file, key or value.
 Settings read_settings(Settings from_code, const Variables& variables);
 
+/// Each key with its value.
+std::map<std::string, std::string> describe_settings(Settings settings);
+
 LogLevel log_level(const Settings& settings);
 
 }  // namespace limber

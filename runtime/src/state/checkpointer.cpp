@@ -19,14 +19,15 @@ using Source = Marks::Source;
 
 }  // namespace
 
-Checkpointer::Checkpointer(const JobContext& job, std::optional<Lease> lease, StateRegistry& states,
-                           Marks& marks, Telemetry& telemetry)
+Checkpointer::Checkpointer(const JobContext& job, std::optional<Lease>& lease, HeldState& held,
+                           StateRegistry& states, Marks& marks, Telemetry& telemetry)
     : job_(job),
       record_(job.record),
       states_(states),
       marks_(marks),
       telemetry_(telemetry),
-      lease_(std::move(lease)) {
+      lease_(lease),
+      held_(held) {
   if (job.directory.empty()) return;
   const std::uint64_t generation = job.plane.roster().generation;
   if (!lease_) lease_ = Lease::join(job.directory, generation);
@@ -35,29 +36,50 @@ Checkpointer::Checkpointer(const JobContext& job, std::optional<Lease> lease, St
 }
 
 // Rank 0 reads for everyone, so that all ranks agree whatever their file systems have cached.
-std::optional<Snapshot> Checkpointer::load_newest() {
-  std::optional<Snapshot> snapshot;
-  if (!store_) return snapshot;
-  on_rank_0(job_.plane, kRestoreTag, [&] {
+StateRegistry::SharedBytes Checkpointer::share_newest() {
+  StateRegistry::SharedBytes shared;
+  if (!store_) return shared;
+  StateBytes saved;
+  const std::string count = on_rank_0(job_.plane, kRestoreTag, [&] {
     store_->check_writable();
-    snapshot = store_->load_newest();
-    return std::string();
+    std::optional<Snapshot> snapshot = store_->load_newest();
+    if (snapshot) saved = std::move(snapshot->states);
+    return snapshot ? std::to_string(saved.size()) : "";
   });
-  return snapshot;
+  resumed_ = !count.empty();
+  for (std::size_t left = resumed_ ? std::stoul(count) : 0; left > 0; --left) {
+    auto entry = saved.empty() ? StateBytes::node_type() : saved.extract(saved.begin());
+    const std::string name = job_.plane.broadcast(kRestoreTag, entry ? entry.key() : "");
+    shared[name] = std::make_shared<std::string>(
+        job_.plane.broadcast(kRestoreTag, entry ? std::move(entry.mapped()) : ""));
+  }
+  return shared;
 }
 
-bool Checkpointer::restore(std::optional<Snapshot> snapshot) {
-  const std::string count =
-      job_.plane.broadcast(kRestoreTag, snapshot ? std::to_string(snapshot->states.size()) : "");
-  resumed_ = !count.empty();
-  if (resumed_) receive(snapshot ? std::move(snapshot->states) : StateBytes(), std::stoul(count));
+StateRegistry::SharedBytes Checkpointer::share_held() {
+  StateRegistry::SharedBytes shared;
+  for (auto& [name, bytes] : held_.snapshot->states) shared[name] = {held_.snapshot, &bytes};
+  // The ranks' records differ in their timings.
+  std::shared_ptr<std::string>& record = shared.at(std::string(kJobRecordState));
+  record = std::make_shared<std::string>(job_.plane.broadcast(kRestoreTag, *record));
+  resumed_ = true;
+  return shared;
+}
+
+bool Checkpointer::restore() {
+  StateRegistry::SharedBytes saved = held_.snapshot ? share_held() : share_newest();
+  if (resumed_) resume_from(std::move(saved));
   if (store_ && job_.plane.rank() == 0) start_saver();
+  if (saver_ && held_.snapshot) {
+    saver_->submit(held_.snapshot);
+    held_step_ = record_.step;
+  }
   ++record_.launches;
   if (resumed_) {
     if (const std::string loss = std::exchange(record_.inexact, {}); !loss.empty()) {
       job_.job_log.warn("the checkpoint is inexact: {}", loss);
     }
-    durable_position_ = encode_position();
+    if (!held_.snapshot) durable_position_ = encode_position();
     last_saved_step_ = record_.step;
   }
   last_saved_at_ = Clock::now();
@@ -65,19 +87,36 @@ bool Checkpointer::restore(std::optional<Snapshot> snapshot) {
   return resumed_;
 }
 
-void Checkpointer::receive(StateBytes saved, std::size_t count) {
-  StateBytes received;
-  for (std::size_t left = count; left > 0; --left) {
-    auto entry = saved.empty() ? StateBytes::node_type() : saved.extract(saved.begin());
-    const std::string name = job_.plane.broadcast(kRestoreTag, entry ? entry.key() : "");
-    received[name] = job_.plane.broadcast(kRestoreTag, entry ? std::move(entry.mapped()) : "");
-  }
-  const auto record = received.extract(std::string(kJobRecordState));
+void Checkpointer::resume_from(StateRegistry::SharedBytes saved) {
+  const auto record = saved.extract(std::string(kJobRecordState));
   if (!record) throw Error(fmt::format("the checkpoint has no state \"{}\"", kJobRecordState));
-  record_ = decode_job_record(record.mapped());
-  const auto journal = received.extract(kOnceJournalState);
-  marks_.note_restored(journal ? decode_once_journal(journal.mapped()) : OnceJournal());
-  states_.resume_from(std::move(received));
+  record_ = decode_job_record(*record.mapped());
+  const auto journal = saved.extract(kOnceJournalState);
+  marks_.note_restored(journal ? decode_once_journal(*journal.mapped()) : OnceJournal());
+  states_.resume_from(std::move(saved));
+}
+
+void Checkpointer::hold() {
+  if (marks_.source() == Source::kSaved) return;  // so what it started from, if anything
+  held_ = {};
+  const bool nothing_to_lose = !resumed_ && record_.step == 0;
+  if (nothing_to_lose || marks_.source() == Source::kNone || resting_at_ == record_.step) return;
+  if (saver_) saver_->flush();
+  const std::string loss = marks_.loss();
+  StateCopy& copy = marks_.copy();
+  if (marks_.source() != Source::kCopy) {
+    marks_.copy_live(/*with_large=*/true);
+  } else if (!copy.missing().empty()) {
+    copy.take_large();
+  }
+  if (!copy.missing().empty()) {
+    job_.log.warn("there is no memory for a copy of the state, so it goes through the disk");
+    rescue();
+    return;
+  }
+  const std::shared_ptr<Snapshot> snapshot = copy.share();
+  label(*snapshot, loss);
+  held_ = HeldState::of(snapshot);
 }
 
 // After load_newest(), because the saver's copy of the store must know which checkpoints are
@@ -234,6 +273,7 @@ void Checkpointer::save(const std::string& tag) {
 }
 
 void Checkpointer::save_alone() {
+  if (saver_ && marks_.source() == Source::kSaved && held_.snapshot) saver_->save(held_.snapshot);
   if (!saver_ || marks_.source() == Source::kSaved || marks_.source() == Source::kNone) return;
   std::string position = encode_position();
   if (position == durable_position_) return;

@@ -18,15 +18,20 @@ namespace limber {
 /// between optimizer steps. Without a job directory, nothing is saved.
 class Checkpointer {
  public:
-  /// Rank 0 brings the directory's lease.
-  Checkpointer(const JobContext& job, std::optional<Lease> lease, StateRegistry& states,
-               Marks& marks, Telemetry& telemetry);
+  /// Rank 0 brings the directory's lease, and the others join it.
+  Checkpointer(const JobContext& job, std::optional<Lease>& lease, HeldState& held,
+               StateRegistry& states, Marks& marks, Telemetry& telemetry);
 
-  /// Collective. Gives rank 0 the newest good checkpoint, if there is one.
-  std::optional<Snapshot> load_newest();
-  /// Collective, and once, before any save. Fills the record and the states of all ranks from rank
-  /// 0's snapshot, and returns whether it had one.
-  bool restore(std::optional<Snapshot> snapshot);
+  /// Collective, and once, before any save. Fills the record and the states from what every rank
+  /// holds, which is then saved, or else from the newest good checkpoint. False if there is none.
+  bool restore();
+  /// Takes the state that a save would write into memory, for the next group. It holds none if the
+  /// checkpoint has all that counts, or this rank has no valid state.
+  void hold();
+  /// Whether the save of the state that the group started from is still under way.
+  [[nodiscard]] bool saving_held() const {
+    return last_saved_step_ == held_step_ && saver_->busy();
+  }
 
   [[nodiscard]] bool enabled() const { return store_.has_value(); }
   [[nodiscard]] std::int64_t last_saved_step() const { return last_saved_step_; }
@@ -69,7 +74,9 @@ class Checkpointer {
   [[nodiscard]] std::optional<double> seconds_per_byte() const;
 
  private:
-  void receive(StateBytes saved, std::size_t count);
+  StateRegistry::SharedBytes share_newest();
+  StateRegistry::SharedBytes share_held();
+  void resume_from(StateRegistry::SharedBytes saved);
   void start_saver();
   [[nodiscard]] JobRecord record_to_save() const;
   [[nodiscard]] std::string encode_position() const;
@@ -84,7 +91,9 @@ class Checkpointer {
   StateRegistry& states_;
   Marks& marks_;
   Telemetry& telemetry_;
-  std::optional<Lease> lease_;
+  std::optional<Lease>& lease_;
+  HeldState& held_;
+  std::optional<std::int64_t> held_step_;  // on rank 0
   std::optional<CheckpointStore> store_;
   std::optional<BackgroundSaver> saver_;  // rank 0's, or that of the survivor elected to save
   bool resumed_ = false;

@@ -19,8 +19,15 @@ bool keeps_large(const JobContext& job) {
 
 }  // namespace
 
-Marks::Marks(const JobContext& job, const StateRegistry& states, Telemetry& telemetry)
-    : job_(job), states_(states), telemetry_(telemetry), keeps_large_(keeps_large(job)) {}
+Marks::Marks(const JobContext& job, const StateRegistry& states, Telemetry& telemetry,
+             HeldState& held)
+    : job_(job),
+      states_(states),
+      telemetry_(telemetry),
+      held_(held),
+      keeps_large_(keeps_large(job)) {
+  if (held.snapshot) copy_.adopt(held.snapshot);
+}
 
 bool Marks::exact() const {
   return source() == Source::kCopy ? copy_.missing().empty() : source() != Source::kAfterStep;
@@ -45,6 +52,7 @@ void Marks::reach(const ResumePoint& point) {
   if (job_.record.resume_point != point) job_.record.resume_point = point;
   source_ = Source::kLive;
   copy_is_live_ = false;
+  if (!replay_.awaits_once()) held_ = {};
 }
 
 void Marks::set(const ResumePoint& point) {

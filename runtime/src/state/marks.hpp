@@ -25,7 +25,8 @@ class Marks {
     kNone,   ///< This rank cannot save.
   };
 
-  Marks(const JobContext& job, const StateRegistry& states, Telemetry& telemetry);
+  /// `held` is what the group starts from, and is let go once the job has moved on.
+  Marks(const JobContext& job, const StateRegistry& states, Telemetry& telemetry, HeldState& held);
 
   [[nodiscard]] Source source() const { return replay_.awaits_once() ? Source::kSaved : source_; }
   /// What a resume would lose if this rank saved now; empty if nothing.
@@ -69,9 +70,10 @@ class Marks {
   const JobContext& job_;
   const StateRegistry& states_;
   Telemetry& telemetry_;
+  HeldState& held_;
   const bool keeps_large_;
   StateCopy copy_{states_};
-  Replay replay_{states_, copy_, job_.job_log};
+  Replay replay_{states_, copy_, held_, job_.job_log};
   OnceJournal journal_;  // since the mark
   bool at_rest_ = false;
   TimeShare time_{0.007};

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "limber/base/error.hpp"
-#include "limber/checkpoint/internal/checksum.hpp"
 
 namespace limber {
 
@@ -78,25 +77,34 @@ void Replay::note_tracked(const TrackedState& state) {
 }
 
 void Replay::hold(const TrackedState& state) {
+  if (const std::shared_ptr<Snapshot>& snapshot = restored_.snapshot) {
+    const auto found = snapshot->states.find(state.name);
+    if (found != snapshot->states.end() && state.equals(found->second)) {
+      held_[state.name] = {{snapshot, &found->second}};
+      return;
+    }
+  }
   std::string bytes = copy_.lend(state.name);
   const bool borrowed = !bytes.empty();
   const auto fits_in = [&](std::size_t room) {
     return state.size <= room && state.write_within(bytes, room);
   };
   if (fits_in(kSmallStateBytes) || fits_in(bytes.size() + room_for_copies())) {
-    held_[state.name] = {checksum_of(bytes), std::move(bytes), borrowed};
+    held_[state.name] = {.bytes = std::make_shared<std::string>(std::move(bytes)),
+                         .borrowed = borrowed};
   } else {
-    held_[state.name] = {state.hash()};
+    held_[state.name] = {.hash = state.hash()};
   }
 }
 
 void Replay::put_back(const std::string& name) {
   auto entry = held_.extract(name);
   const auto state = states_.find(name);
-  if (!entry || !state || entry.mapped().hash == 0) return;
-  Held& held = entry.mapped();
+  if (!entry || !state) return;
+  const Held& held = entry.mapped();
   // Only where it must, since a second load may append or reallocate.
-  const bool changed = state->hash() != held.hash;
+  const bool changed =
+      held.bytes ? !state->equals(*held.bytes) : held.hash != 0 && state->hash() != held.hash;
   if (changed && !held.bytes) {
     throw Error(fmt::format(
         "state \"{}\" was changed by code that ran again after the restart, and there was no "
@@ -104,7 +112,7 @@ void Replay::put_back(const std::string& name) {
         name));
   }
   if (changed) state->read(*held.bytes);
-  if (held.borrowed && held.bytes) copy_.reserve(*state, std::move(*held.bytes));
+  if (held.borrowed) copy_.reserve(*state, std::move(*held.bytes));
 }
 
 }  // namespace limber

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <map>
-#include <optional>
+#include <memory>
 #include <string>
 
 #include "limber/base/internal/logger.hpp"
+#include "state/held_state.hpp"
 #include "state/once_changes.hpp"
 #include "state/state_copy.hpp"
 
@@ -15,9 +16,10 @@ namespace limber {
 /// stays. After that point, each job.once that is skipped leaves the states as it did when it ran.
 class Replay {
  public:
-  /// No mark is in force during a rerun, so it borrows the memory of `copy`.
-  Replay(const StateRegistry& states, StateCopy& copy, Logger log)
-      : states_(states), copy_(copy), log_(std::move(log)) {}
+  /// No mark is in force during a rerun, so it borrows the memory of `copy`. A state that is
+  /// still as in `restored` needs none.
+  Replay(const StateRegistry& states, StateCopy& copy, const HeldState& restored, Logger log)
+      : states_(states), copy_(copy), restored_(restored), log_(std::move(log)) {}
 
   void resume(ResumePoint saved_at, OnceJournal journal);
   /// For a loop that is entered again after an exception left it at `point`.
@@ -43,8 +45,8 @@ class Replay {
 
  private:
   struct Held {
-    std::uint64_t hash = 0;
-    std::optional<std::string> bytes;  // unless there was no room
+    std::shared_ptr<std::string> bytes;  // null if there was no room
+    std::uint64_t hash = 0;              // in that case
     bool borrowed = false;
   };
 
@@ -55,6 +57,7 @@ class Replay {
 
   const StateRegistry& states_;
   StateCopy& copy_;
+  const HeldState& restored_;
   Logger log_;
   ResumePoint target_;
   OnceJournal journal_;

@@ -1,6 +1,7 @@
 #include "state/state_copy.hpp"
 
 #include "limber/base/internal/free_memory.hpp"
+#include "limber/base/internal/huge_pages.hpp"
 
 namespace limber {
 namespace {
@@ -16,7 +17,9 @@ std::size_t room_for_copies() {
 
 void StateCopy::reserve(const TrackedState& state, std::string bytes) {
   if (state.size <= kSmallStateBytes || large_.use_count() > 1) return;
+  if (large_->states.contains(state.name)) return;
   if (free_memory() / kAmpleTimesState < state.size) return;
+  reserve_in_huge_pages(bytes, state.size);
   bytes.resize(state.size);
   large_->states.try_emplace(state.name, std::move(bytes));
 }
@@ -45,6 +48,7 @@ void StateCopy::take(bool with_large) {
 }
 
 void StateCopy::take_large() {
+  if (large_.use_count() > 1) large_ = std::make_shared<Snapshot>();
   StateBytes& buffers = large_->states;
   std::erase_if(buffers, [&](const auto& entry) { return !large_names_.contains(entry.first); });
   if (large_names_.empty()) return;

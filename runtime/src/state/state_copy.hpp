@@ -19,11 +19,16 @@ class StateCopy {
   /// faults. `bytes` may serve as that.
   void reserve(const TrackedState& state, std::string bytes);
 
+  /// Uses the memory of `spare` for later copies, once nothing else refers to it.
+  void adopt(std::shared_ptr<Snapshot> spare) { large_ = std::move(spare); }
+
   /// Gives up a state's buffer, which spoils the copy until the next take().
   std::string lend(const std::string& name);
 
-  /// `with_large` must be false while the result of share() is in use.
+  /// While the result of share() is in use, `with_large` makes a second copy.
   void take(bool with_large);
+  /// The large states alone.
+  void take_large();
   /// Copies one state again, or leaves it out if it is large and not `with_large`.
   void retake(const TrackedState& state, bool with_large);
   /// Adds a state of Limber's own, until the next take().
@@ -45,8 +50,6 @@ class StateCopy {
   void emit(const BackgroundSaver::Emit& emit) const;
 
  private:
-  void take_large();
-
   const StateRegistry& states_;
   StateBytes small_;
   std::shared_ptr<Snapshot> large_ = std::make_shared<Snapshot>();  // also holds stale buffers

@@ -19,9 +19,9 @@ TrackedState fixed_state(const std::string& name, const std::string& bytes) {
 
 }  // namespace
 
-void StateRegistry::resume_from(StateBytes saved) {
+void StateRegistry::resume_from(SharedBytes saved) {
   if (const auto ended = saved.extract(kEndedStates)) {
-    ended_before_ = nlohmann::json::parse(ended.mapped());
+    ended_before_ = nlohmann::json::parse(*ended.mapped());
   }
   unclaimed_ = std::move(saved);
   catching_up_ = true;
@@ -42,9 +42,10 @@ std::string StateRegistry::add(const std::shared_ptr<TrackedState>& state) {
       ended_before_.erase(name) > 0 || earlier != states_.end() || state->options.optional;
   if (const auto saved = unclaimed_.find(name); saved != unclaimed_.end()) {
     plane_.barrier(tag);
-    state->read(saved->second);
-    bytes = std::move(unclaimed_.extract(saved).mapped());
-    state->size = bytes.size();
+    state->read(*saved->second);
+    state->size = saved->second->size();
+    if (saved->second.use_count() == 1) bytes = std::move(*saved->second);
+    unclaimed_.erase(saved);
     state->restored = true;
   } else if (catching_up_ && !may_lack) {
     throw UsageError(fmt::format(
@@ -89,7 +90,7 @@ void StateRegistry::for_each_tracked(const Visitor& visit) const {
 
 void StateRegistry::for_each_saved(const Visitor& visit) const {
   // What the trainer has not asked for yet, it may still ask for.
-  for (const auto& [name, bytes] : unclaimed_) visit(fixed_state(name, bytes));
+  for (const auto& [name, bytes] : unclaimed_) visit(fixed_state(name, *bytes));
   for_each_tracked(visit);
   if (const auto names = ended(); !names.empty()) {
     visit(fixed_state(kEndedStates, nlohmann::json(names).dump()));
@@ -103,7 +104,7 @@ std::shared_ptr<const TrackedState> StateRegistry::find(const std::string& name)
 
 std::size_t StateRegistry::size() const {
   std::size_t bytes = 0;
-  for (const auto& [name, unclaimed] : unclaimed_) bytes += unclaimed.size();
+  for (const auto& [name, unclaimed] : unclaimed_) bytes += unclaimed->size();
   for_each_tracked([&](const TrackedState& state) { bytes += state.size; });
   return bytes;
 }

@@ -17,7 +17,10 @@ class StateRegistry {
  public:
   explicit StateRegistry(ControlPlane& plane) : plane_(plane) {}
 
-  void resume_from(StateBytes saved);
+  /// A state's bytes, which it may take over if nothing else refers to them.
+  using SharedBytes = std::map<std::string, std::shared_ptr<std::string>>;
+
+  void resume_from(SharedBytes saved);
   /// The job has moved past its checkpoint, so a state that the checkpoint lacks is simply new.
   void note_caught_up() { catching_up_ = false; }
 
@@ -47,7 +50,7 @@ class StateRegistry {
 
   ControlPlane& plane_;
   std::map<std::string, std::weak_ptr<TrackedState>> states_;
-  StateBytes unclaimed_;
+  SharedBytes unclaimed_;
   std::set<std::string> ended_before_;
   bool catching_up_ = false;
   bool any_rollback_ = false;

@@ -8,6 +8,7 @@
 #include <ostream>
 
 #include "limber/base/error.hpp"
+#include "limber/base/internal/huge_pages.hpp"
 #include "limber/checkpoint/internal/checksum.hpp"
 #include "state/bulk_copy.hpp"
 
@@ -105,7 +106,7 @@ bool TrackedState::write_within(std::string& bytes, std::size_t room) const {
       if (!fits) return;
       const std::string_view in_place = part.substr(0, bytes.size() - written);
       bulk_copy(bytes.data() + written, in_place.data(), in_place.size());
-      if (bytes.empty()) bytes.reserve(std::min(size, room));
+      if (bytes.empty()) reserve_in_huge_pages(bytes, std::min(size, room));
       bytes.append(part.substr(in_place.size()));
       written += part.size();
     });
@@ -130,6 +131,19 @@ std::uint64_t TrackedState::hash() const {
     return 0;
   }
   return checksum.value();
+}
+
+bool TrackedState::equals(std::string_view bytes) const {
+  bool equal = true;
+  try {
+    stream([&](std::string_view part) {
+      equal = equal && bytes.starts_with(part);
+      if (equal) bytes.remove_prefix(part.size());
+    });
+  } catch (const Error&) {
+    return false;
+  }
+  return equal && bytes.empty();
 }
 
 std::size_t TrackedState::measure() const {

@@ -30,6 +30,7 @@ struct TrackedState {
   void stream(const std::function<void(std::string_view)>& sink) const;
   /// 0 if it cannot be saved, which only a save has to report.
   [[nodiscard]] std::uint64_t hash() const;
+  [[nodiscard]] bool equals(std::string_view bytes) const;
   std::size_t measure() const;
 
   void read(std::string_view bytes) const;

@@ -43,9 +43,10 @@ MetricsFeed::MetricsFeed(const JobContext& job, const TimeSpent& spent, Clock::t
       progress_(job.record.progress) {
   if (job.directory.empty()) return;
   const std::int64_t step = job.record.step;
-  files_ = std::make_shared<Files>(
-      Files{{history_file(job.directory, job.plane.roster().generation),
-             encode_launch_line({launch_time_, step, job.plane.size(), job.plane.num_nodes()})}});
+  files_ = std::make_shared<Files>(Files{
+      {history_file(job.directory, job.plane.roster().generation),
+       encode_launch_line(
+           {launch_time_, step, job.plane.size(), job.plane.num_nodes(), {}, job.regrouped})}});
   if (job.settings.metrics.tensorboard) {
     files_->events.emplace(job.directory / "tensorboard", launch_time_, step);
   }

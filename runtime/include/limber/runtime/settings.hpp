@@ -61,6 +61,11 @@ struct Settings {
   struct Check {
     std::string divergence = "warn";  ///< If tracked state differs between ranks; or error, or off.
   };
+  struct Elastic {
+    /// Lets ranks come and go without a restart, by calling the trainer again in each process.
+    std::optional<std::int64_t> min_replicas;
+    std::optional<std::int64_t> max_replicas;  ///< The launch's size unless it is set.
+  };
 
   std::uint64_t seed = 0;  ///< Of a fresh job; a resumed one keeps its own.
   Checkpoint checkpoint;
@@ -72,6 +77,7 @@ struct Settings {
   Memory memory;
   Metrics metrics;
   Check check;
+  Elastic elastic;
 };
 
 }  // namespace limber

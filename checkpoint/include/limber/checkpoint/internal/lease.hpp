@@ -3,8 +3,10 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "limber/base/error.hpp"
 #include "limber/base/internal/logger.hpp"
@@ -29,11 +31,20 @@ class Lease {
   static Lease acquire(const std::filesystem::path& job_directory, Seconds timeout,
                        const Logger& logger, const std::function<bool()>& cancelled = {});
 
+  /// Follows `generation` at once, whoever holds it, with these GenerationNotes in place. Nothing
+  /// if another has been quicker.
+  static std::optional<Lease> succeed(const std::filesystem::path& job_directory,
+                                      std::uint64_t generation,
+                                      const std::map<std::string, std::string>& notes = {});
+
   /// For the other ranks. Throws LeaseLost if a later generation exists.
   static Lease join(const std::filesystem::path& job_directory, std::uint64_t generation);
 
   /// The generation whose rank 0 holds the directory, even frozen. Nothing if none does.
   static std::optional<std::uint64_t> held_generation(const std::filesystem::path& job_directory);
+
+  /// Whether it is held by a process that is not frozen. May watch it for half a second.
+  static bool is_renewed(const std::filesystem::path& job_directory);
 
   Lease(Lease&& other) noexcept;
   Lease& operator=(Lease&& other) noexcept;

@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -74,6 +75,9 @@ class ControlPlane {
   void on_failure(std::function<void(const GroupFailure&)> handler) {
     failure_handler_ = std::move(handler);
   }
+  /// Has `wake` called, on any thread, when the group fails, for a wait that would not notice at
+  /// once. That holds for as long as the result is kept.
+  [[nodiscard]] std::shared_ptr<void> wake_on_failure(std::function<void()> wake);
   /// Call before the last collective, after which a peer that leaves is not worth a log line.
   void expect_departures() { departing_ = true; }
 
@@ -94,6 +98,7 @@ class ControlPlane {
 
   std::mutex mutex_;
   std::condition_variable changed_;
+  std::list<std::function<void()>> wakers_;
   std::optional<GroupFailure> failure_;
   std::atomic<bool> failed_ = false;
   std::atomic<bool> departing_ = false;

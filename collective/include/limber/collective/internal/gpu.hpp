@@ -55,7 +55,8 @@ class Gpu {
   virtual void upload(std::istream& in, std::span<std::byte> device, void* stream) = 0;
 };
 
-/// Picks the GPU of this rank. Throws a UsageError if the machine or the build has none.
-std::unique_ptr<Gpu> open_gpu(ControlPlane& plane);
+/// The node's GPU of that index, or the only one that this rank sees. Throws a UsageError if the
+/// machine or the build has none.
+std::unique_ptr<Gpu> open_gpu(ControlPlane& plane, int wanted);
 
 }  // namespace limber

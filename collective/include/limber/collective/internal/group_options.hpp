@@ -35,6 +35,8 @@ struct GroupOptions {
   std::string interface;         ///< For traffic between nodes; empty picks one.
   Timeouts timeouts;
   std::function<bool()> cancelled = [] { return false; };  ///< Polled while waiting for peers.
+  /// Polled too. Whether events have overtaken this group, which then cannot form.
+  std::function<bool()> overtaken = [] { return false; };
 };
 
 /// Ends a group for good. Every rank that is still in it gets the same one.

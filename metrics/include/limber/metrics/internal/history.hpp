@@ -40,6 +40,7 @@ struct LaunchHistory {
   int replicas = 1;
   int nodes = 1;
   std::vector<Point> points;
+  bool live = false;  ///< Its ranks changed without a restart.
 };
 
 std::filesystem::path history_file(const std::filesystem::path& job_directory,
