@@ -1,5 +1,7 @@
 #include "limber/checkpoint/internal/generation_notes.hpp"
 
+#include <algorithm>
+
 #include "layout.hpp"
 #include "limber/base/error.hpp"
 #include "limber/base/internal/files.hpp"
@@ -8,11 +10,13 @@
 namespace limber {
 
 GenerationNotes GenerationNotes::latest(const std::filesystem::path& job_directory) {
-  return {job_directory, checkpoint::latest_generation(FileSystem::real(), job_directory)};
+  const auto generations = checkpoint::list_generations(FileSystem::real(), job_directory);
+  return {job_directory, generations.empty() ? 0 : std::ranges::max(generations)};
 }
 
 bool GenerationNotes::succeeded() const {
-  return latest(directory_).generation_ > generation_;
+  return std::ranges::any_of(checkpoint::list_generations(FileSystem::real(), directory_),
+                             [this](std::uint64_t other) { return other > generation_; });
 }
 
 bool GenerationNotes::post(const std::string& name, std::string_view text) const {

@@ -16,7 +16,8 @@ using Kind = GroupFailure::Kind;
 
 // A rank that is told to stop waits this long for its peers, so that they can stop together.
 constexpr Seconds kCancelGrace{2};
-constexpr Seconds kFirstPause{0.001};
+constexpr Seconds kFirstPause{0.0001};
+constexpr Seconds kBriefPause{0.001};  // which is no sign of trouble
 constexpr Seconds kPollInterval{0.02};
 constexpr Seconds kRemindAfter{10};
 // Rank 0's deadline comes first, because only it knows who is missing.
@@ -85,12 +86,12 @@ class Assembly {
                                                        "had joined",
                                                        options_.rank));
     }
-    if (options_.overtaken()) {
-      throw GroupFailure(Kind::kPeerLost, "the job's ranks changed while they were linking up");
-    }
     auto event = transport_.next(deadline_after(interval));
     note_awake();
     if (carries(event, Frame::Kind::kFailure)) throw to_failure(event->frame);
+    if (!event && interval >= kBriefPause && options_.overtaken()) {
+      throw GroupFailure(Kind::kPeerLost, "the job's ranks changed while they were linking up");
+    }
     return event;
   }
 

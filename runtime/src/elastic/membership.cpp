@@ -20,7 +20,7 @@ constexpr int kMaxFruitlessGroups = 3;
 }  // namespace
 
 void pause_since(Clock::time_point began) {
-  std::this_thread::sleep_for(Seconds(std::clamp(seconds_since(began) / 20, 0.0002, 0.02)));
+  std::this_thread::sleep_for(Seconds(std::clamp(seconds_since(began) / 100, 0.0001, 0.01)));
 }
 
 Membership::Membership(const Settings& settings, const GroupOptions& launch,
@@ -195,6 +195,7 @@ bool Membership::meet(bool objects) {
     if (next->ending) first_notes[kEndingNote] = std::to_string(*next->ending);
     if (auto lease = Lease::succeed(directory_.locate(), generation_, first_notes)) {
       lease_ = std::move(lease);
+      break;
     }
   }
   return true;

@@ -54,6 +54,7 @@ void StopPoints::between_batches() {
   check_alive();
   if (job_.plane.failed()) job_.plane.raise();
   if (phase_ != Phase::kBetweenSteps) return;
+  checkpointer_.save_held();
   // In a pass, the trainer has run code of its own since the last exact point.
   if (marks_.source() == Marks::Source::kLive && !job_.record.resume_point.event.empty()) {
     marks_.leave_step();
@@ -158,7 +159,8 @@ Vote StopPoints::cast() {
   time_limit_.check();
   Vote vote{.finish_reason = std::exchange(process_.finish_requested, {})};
   vote.fields.stop = process_.stop_requested || stop_agreed_ ? 1 : 0;
-  vote.fields.signalled = stop_signalled() ? 1 : 0;
+  leaving_ = stop_signalled();
+  vote.fields.signalled = leaving_ ? 1 : 0;
   if (job_.plane.rank() != 0) {
     vote.fields.checkpoint_step =
         std::exchange(process_.checkpoint_requested, std::nullopt).value_or(-1);
@@ -251,6 +253,8 @@ void StopPoints::leave(int code) {
   if (code == kGroupChanges) {
     job_.plane.expect_departures();
     job_.plane.barrier("the end of a group");
+    // Those who stay have this very state.
+    if (leaving_ && marks_.source() == Marks::Source::kLive) marks_.freeze(Marks::Source::kNone);
     regroup(code);
   }
   if (code == exit_code::kStopped) {

@@ -71,7 +71,7 @@ bool Checkpointer::restore() {
   if (resumed_) resume_from(std::move(saved));
   if (store_ && job_.plane.rank() == 0) start_saver();
   if (saver_ && held_.snapshot) {
-    saver_->submit(held_.snapshot);
+    unsaved_ = held_.snapshot;
     held_step_ = record_.step;
   }
   ++record_.launches;
@@ -211,7 +211,12 @@ void Checkpointer::submit_copy() {
   note_save();
 }
 
+void Checkpointer::save_held() {
+  if (unsaved_) saver_->submit(std::exchange(unsaved_, nullptr));
+}
+
 void Checkpointer::save_if_due(Clock::time_point now) {
+  save_held();
   if (lease_ && lease_->lost()) {
     throw LeaseLost("a later launch has taken the job directory over, so this one gives up");
   }
@@ -257,6 +262,7 @@ void Checkpointer::save_live_in_background() {
 
 void Checkpointer::secure_step() {
   if (!saver_) return;
+  save_held();
   try {
     last_saved_step_ < record_.step ? save_alone() : saver_->flush();
   } catch (const std::exception& error) {
@@ -273,6 +279,7 @@ void Checkpointer::save(const std::string& tag) {
 }
 
 void Checkpointer::save_alone() {
+  unsaved_.reset();  // this save is at least as new
   if (saver_ && marks_.source() == Source::kSaved && held_.snapshot) saver_->save(held_.snapshot);
   if (!saver_ || marks_.source() == Source::kSaved || marks_.source() == Source::kNone) return;
   std::string position = encode_position();

@@ -23,12 +23,14 @@ class Checkpointer {
                StateRegistry& states, Marks& marks, Telemetry& telemetry);
 
   /// Collective, and once, before any save. Fills the record and the states from what every rank
-  /// holds, which is then saved, or else from the newest good checkpoint. False if there is none.
+  /// holds, or else from the newest good checkpoint. False if there is none.
   bool restore();
   /// Takes the state that a save would write into memory, for the next group. It holds none if the
   /// checkpoint has all that counts, or this rank has no valid state.
   void hold();
-  /// Whether the save of the state that the group started from is still under way.
+  /// Starts the save of the state that the group started from, once. It would slow the set-up.
+  void save_held();
+  /// Whether that save is still under way.
   [[nodiscard]] bool saving_held() const {
     return last_saved_step_ == held_step_ && saver_->busy();
   }
@@ -94,6 +96,7 @@ class Checkpointer {
   std::optional<Lease>& lease_;
   HeldState& held_;
   std::optional<std::int64_t> held_step_;  // on rank 0
+  std::shared_ptr<const Snapshot> unsaved_;
   std::optional<CheckpointStore> store_;
   std::optional<BackgroundSaver> saver_;  // rank 0's, or that of the survivor elected to save
   bool resumed_ = false;
