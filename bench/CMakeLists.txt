@@ -16,7 +16,7 @@ if(TARGET limber_cuda_headers) # scripts/gpu-check runs these
 endif()
 
 if(LIMBER_BUILD_TESTS)
-  foreach(name adapt checkpoint fit growth launch network overhead reduce step)
+  foreach(name adapt checkpoint fit growth launch network overhead reduce resize step)
     add_test(NAME Benchmark.${name} COMMAND ${PROJECT_SOURCE_DIR}/scripts/bench ${name} --tiny)
     set_tests_properties(Benchmark.${name} PROPERTIES TIMEOUT 600 LABELS bench SKIP_RETURN_CODE 77
                          ENVIRONMENT BENCH_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY})

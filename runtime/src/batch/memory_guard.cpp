@@ -175,9 +175,10 @@ struct MemoryGuard::Impl {
   Logger log;
   Trials trials;
   Caps learnt;
-  std::string loader;          // of the step in progress
-  std::int64_t local_bsz = 0;  // 0 unless its micro-batches are being computed
-  std::int64_t steps = 0;      // of this launch
+  std::string loader;               // of the step in progress
+  std::int64_t local_bsz = 0;       // 0 unless its micro-batches are being computed
+  std::int64_t last_completed = 0;  // that loader's local batch, so that most steps look nothing up
+  std::int64_t steps = 0;           // of this launch
   std::map<std::string, std::int64_t> largest_in_launch;
 };
 
@@ -199,12 +200,17 @@ std::optional<std::int64_t> MemoryGuard::cap(const std::string& loader) const {
 }
 
 bool MemoryGuard::is_untried(const std::string& loader, std::int64_t local_bsz) const {
-  return impl_->keeps_trials && local_bsz > impl_->largest_completed(loader);
+  if (!impl_->keeps_trials || (local_bsz == impl_->last_completed && loader == impl_->loader)) {
+    return false;
+  }
+  return local_bsz > impl_->largest_completed(loader);
 }
 
 void MemoryGuard::begin_step(const std::string& loader, std::int64_t local_bsz) {
-  impl_->loader = loader;
   impl_->local_bsz = local_bsz;
+  if (local_bsz == impl_->last_completed && loader == impl_->loader) return;
+  impl_->loader = loader;
+  impl_->last_completed = 0;
   if (!is_untried(loader, local_bsz)) return;
   Trial& trial = impl_->trials.latest;
   const bool again = trial.loader == loader && trial.local_bsz == local_bsz;
@@ -214,8 +220,10 @@ void MemoryGuard::begin_step(const std::string& loader, std::int64_t local_bsz) 
 
 void MemoryGuard::complete_micro_batches() {
   ++impl_->steps;
-  std::int64_t& largest = impl_->largest_in_launch[impl_->loader];
-  largest = std::max(largest, impl_->local_bsz);
+  if (std::exchange(impl_->last_completed, impl_->local_bsz) != impl_->local_bsz) {
+    std::int64_t& largest = impl_->largest_in_launch[impl_->loader];
+    largest = std::max(largest, impl_->local_bsz);
+  }
   if (impl_->trials.latest.generation != 0)
     impl_->trials.completed[impl_->entry_for(impl_->loader)] = impl_->local_bsz;
   abandon_step();

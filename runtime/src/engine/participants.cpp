@@ -41,13 +41,18 @@ std::shared_ptr<StepEngine> Participants::loader(std::int64_t id) const {
   return found == loaders_.end() ? nullptr : found->second.lock();
 }
 
+void Participants::note_busy(const std::string& name) {
+  busy_.insert(*loaders_.find(loader_ids_.at(name)));
+}
+
 void Participants::for_each_busy_loader(
     const std::function<void(std::int64_t id, StepEngine&)>& action) {
-  std::erase_if(busy_ids_, [this](std::int64_t id) {
-    const auto each = loader(id);
-    return !each || !each->busy();
+  std::erase_if(busy_, [&](const auto& entry) {
+    const auto each = entry.second.lock();
+    if (!each || !each->busy()) return true;
+    action(entry.first, *each);
+    return false;
   });
-  for (const std::int64_t id : busy_ids_) action(id, *loader(id));
 }
 
 std::uint64_t Participants::gradient_bytes() const {

@@ -4,7 +4,6 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -48,7 +47,7 @@ class Participants {
 
   /// A job may have thousands of loaders, so passes and votes look only at those that are
   /// StepEngine::busy(). A loader says when it becomes so.
-  void note_busy(const std::string& name) { busy_ids_.insert(loader_ids_.at(name)); }
+  void note_busy(const std::string& name);
   void for_each_busy_loader(const std::function<void(std::int64_t id, StepEngine&)>& action);
 
   [[nodiscard]] std::uint64_t gradient_bytes() const;
@@ -72,7 +71,7 @@ class Participants {
   std::vector<std::weak_ptr<StepCompanion>> companions_;
   std::map<std::int64_t, std::weak_ptr<StepEngine>> loaders_;
   std::map<std::string, std::int64_t> loader_ids_;  // of the latest of each name
-  std::set<std::int64_t> busy_ids_;
+  std::map<std::int64_t, std::weak_ptr<StepEngine>> busy_;
 };
 
 }  // namespace limber

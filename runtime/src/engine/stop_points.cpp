@@ -199,8 +199,10 @@ void StopPoints::obey(const Vote& result) {
     job_.record.finish_reason = result.finish_reason;
     job_.job_log.info("finishing at step {}: {}", job_.record.step, result.finish_reason);
   }
-  if (const auto loader = participants_.loader(result.fields.loader_id))
-    loader->planner().announce(result.fields.split);
+  if (const std::int64_t id = result.fields.loader_id; id != 0) {
+    if (const auto loader = participants_.loader(id))
+      loader->planner().announce(result.fields.split);
+  }
   if (!result.profile.empty()) checkpointer_.keep_profile(result.profile);
   if (job_.plane.rank() == 0 && checkpointer_.last_saved_step() < result.fields.checkpoint_step) {
     process_.checkpoint_requested = result.fields.checkpoint_step;

@@ -52,7 +52,7 @@ void Marks::reach(const ResumePoint& point) {
   if (job_.record.resume_point != point) job_.record.resume_point = point;
   source_ = Source::kLive;
   copy_is_live_ = false;
-  if (!replay_.awaits_once()) held_ = {};
+  if (held_.snapshot && !replay_.awaits_once()) held_ = {};
 }
 
 void Marks::set(const ResumePoint& point) {
