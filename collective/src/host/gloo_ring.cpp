@@ -149,6 +149,7 @@ GlooRing::GlooRing(ControlPlane& plane, const std::vector<int>& members) : plane
       if (peer != context->rank) context->connect(peer, addresses.at(members[peer]));
     }
   });
+  links_.clear();  // first, since a listener has the address of the connection that it took
   links_ = context_->links(members);
   connected_ = true;
 }
