@@ -267,7 +267,10 @@ TEST_P(Gpus, GoOnThroughALeaveALossAndAJoin) {
         if (number == 0 && step.number() == 4 && step.is_last()) raise(SIGKILL);
         if (step.number() != 6 || job.replicas() > 1 || !step.is_last()) return;
         write_file(reached(6), "");
-        EXPECT_TRUE(eventually([&] { return core_of(job).process.membership->joiners() > 0; }));
+        EXPECT_TRUE(eventually([&] {
+          const JobCore& core = core_of(job);
+          return core.process.membership->joiners() > 0 && !core.checkpointer.saving_held();
+        }));
       });
     });
   };
