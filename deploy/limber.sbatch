@@ -42,7 +42,8 @@ told_to_stop=0
 # SIGUSR1 on to its tasks, whereas it answers a SIGTERM by killing them.
 trap 'told_to_stop=1; kill -USR1 "$srun" 2>/dev/null' TERM USR1
 
-# usage: keep_rank ATTEMPTS FILE PROGRAM...   One task of an elastic job. Creates FILE if it finishes.
+# usage: keep_rank ATTEMPTS STEM PROGRAM...
+# One task of an elastic job. It creates STEM.0, STEM.1 or STEM.2 if its rank exits with that code.
 # shellcheck disable=SC2317 # srun calls it
 keep_rank() {
   local left rank status told_to_stop=0
@@ -53,7 +54,9 @@ keep_rank() {
     while kill -0 "$rank" 2>/dev/null; do wait "$rank"; done
     wait "$rank"
     status=$?
-    ((status != 0)) || : >"$2"
+    ((status > 2)) || : >"$2.$status"
+    ((status != 75)) || sleep 1 # for the rank that may have caused it to say so
+    [[ ! -e $2.0 && ! -e $2.1 && ! -e $2.2 ]] || break
     ((!told_to_stop && (status == 75 || (status > 128 && status != 143)))) || break
   done
   return "$status"
@@ -61,10 +64,10 @@ keep_rank() {
 
 # Without --wait, a frozen rank would hold the allocation until its time limit.
 task=(--wait="$GRACE_SECONDS")
-finished=$LIMBER_DIR/finished-$SLURM_JOB_ID
+ended=$LIMBER_DIR/exit-$SLURM_JOB_ID
 if [[ ${MIN_REPLICAS-} ]]; then
   export LIMBER_ELASTIC_MIN_REPLICAS=$MIN_REPLICAS
-  task=(--wait=0 --no-kill bash -c "$(declare -f keep_rank); keep_rank \"\$@\"" rank "$ATTEMPTS" "$finished")
+  task=(--wait=0 --no-kill bash -c "$(declare -f keep_rank); keep_rank \"\$@\"" rank "$ATTEMPTS" "$ended")
   ATTEMPTS=1
 fi
 
@@ -94,7 +97,9 @@ for ((attempt = 1; ; attempt++)); do
   run_ranks "$@"
   status=$? srun=
   # srun gives the highest code, which may be that of a rank that the job did without.
-  if rm "$finished" 2>/dev/null && ((status > 2)); then exit 0; fi
+  for code in 2 1 0; do
+    if rm "$ended.$code" 2>/dev/null && ((status != stopped || code == 0)); then status=$code; fi
+  done
   ((status == lost_a_peer || status > 128)) || exit "$status"
 
   # Slurm has cancelled or requeued the job itself. A requeue would revive a cancelled one.

@@ -14,6 +14,7 @@ struct Request {
   std::shared_ptr<const Snapshot> snapshot;
   /// Set if the caller waits. A failure is then thrown to it instead of being logged.
   std::shared_ptr<PiecePipe> pipe;
+  Clock::time_point not_before;
 };
 
 std::string describe_timeout(std::int64_t step, Seconds timeout) {
@@ -33,6 +34,10 @@ class BackgroundSaver::Writer {
     while (true) {
       changed_.wait(lock, [this] { return waiting_ || closed_; });
       if (closed_) return;
+      if (const Clock::time_point due = waiting_->not_before; Clock::now() < due) {
+        changed_.wait_until(lock, due);
+        continue;
+      }
       Request request = *std::exchange(waiting_, std::nullopt);
       step_ = request.snapshot->step;
       unreported_since_ = Clock::now();
@@ -64,8 +69,15 @@ class BackgroundSaver::Writer {
     changed_.notify_all();
   }
 
+  void hurry() {
+    const std::lock_guard lock(mutex_);
+    if (waiting_) waiting_->not_before = {};
+    changed_.notify_all();
+  }
+
   /// The step that is still being written once patience has run out, if any.
   std::optional<std::int64_t> await_idle(Patience& patience) {
+    hurry();
     std::unique_lock lock(mutex_);
     if (patience.wait(changed_, lock, [this] { return !busy_; })) return std::nullopt;
     return step_;
@@ -144,9 +156,13 @@ bool BackgroundSaver::busy() const {
   return writer_->busy();
 }
 
-void BackgroundSaver::submit(std::shared_ptr<const Snapshot> snapshot) {
+void BackgroundSaver::submit(std::shared_ptr<const Snapshot> snapshot, Seconds delay) {
   timed_out_ = false;
-  writer_->enqueue({std::move(snapshot)});
+  writer_->enqueue({std::move(snapshot), nullptr, deadline_after(delay)});
+}
+
+void BackgroundSaver::hurry() {
+  writer_->hurry();
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): callers hand the snapshot over

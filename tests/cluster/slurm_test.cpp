@@ -147,6 +147,15 @@ TEST_F(Slurm, AnElasticJobReplacesALostRankAndFinishesWithoutTheNext) {
   EXPECT_EQ(count_of(output(), "resuming after"), 0) << output();
 }
 
+TEST_F(Slurm, AnElasticJobStartsNoRankAgainOnceOneHasFailed) {
+  start_cluster();
+  variables = {"MIN_REPLICAS=1"};
+  submit({"sh", "-c", R"(mkdir -p "$LIMBER_DIR"; echo started; exit $((SLURM_PROCID ? 1 : 75)))"});
+  EXPECT_EQ(run_to_the_end(), "FAILED");
+  EXPECT_LT(count_of(output(), "started"), 4) << output();
+  EXPECT_THAT(slurm({"scontrol", "-o", "show", "job", job}), HasSubstr("ExitCode=1:"));
+}
+
 TEST_F(Slurm, AnElasticJobSavesAndRequeuesWhenItIsPreempted) {
   start_cluster();
   variables = {"MIN_REPLICAS=1"};

@@ -89,6 +89,21 @@ TEST_F(Elastic, GoesOnWithoutAJoinerWhoseSetUpFailsOrDisagrees) {
   expect_to_finish_on({0, 1});
 }
 
+TEST_F(Elastic, WaitsOnlyOnceForAJoinerWhoseSetUpIsTooSlow) {
+  settings = {{"LIMBER_TIMEOUT_HEARTBEAT", "1"}, {"LIMBER_TIMEOUT_COLLECTIVE", "2"}};
+  trainer = [this](Job& job) {
+    if (launch_rank() == 1) await_file(scratch / "ready");
+    train(job);
+  };
+  launch(1, 1, 2);
+  ASSERT_TRUE(trains_on({0}));
+  join().await_output("from a peer");
+  ASSERT_TRUE(trains_on({0}));
+  write_file(scratch / "ready", "");
+  EXPECT_EQ(process(1).wait(), exit_code::kRestart) << output();
+  expect_to_finish_on({0});
+}
+
 TEST_F(Elastic, AdaptsItsBatchInTheFirstStepAtANewSize) {
   // Steps that cost much at any batch, on gradients that are all noise, favour a larger batch.
   trainer = [](Job& job) {

@@ -89,6 +89,26 @@ TEST_F(LiveLauncher, RestartsTheJobWhenTooFewRemainAndStopsItWhole) {
   EXPECT_EQ(launcher->wait(), exit_code::kStopped) << launcher->err();
 }
 
+TEST_F(LiveLauncher, CountsJoinersThatItDidNotStart) {
+  start({"-n", "2", "--min-replicas", "1", "--max-replicas", "3"});
+  Process stranger(ledger(), {{"LIMBER_DIR", directory}, {"LIMBER_ELASTIC_MIN_REPLICAS", "1"}});
+  await("on 3 replicas", 1);
+  EXPECT_EQ(resize(3).status, 0);
+  EXPECT_EQ(pids().size(), 2);
+  EXPECT_THAT(resize(1).err, HasSubstr("not started by `limber run`"));
+  expect_to_finish_without_a_restart();
+  EXPECT_EQ(stranger.wait(), 0);
+}
+
+TEST_F(LiveLauncher, ReportsAStopThatIsSavedAsOneDespiteAFrozenRank) {
+  start({"-n", "3", "--min-replicas", "1"}, kQuickHeartbeat);
+  ::kill(pids()[0], SIGSTOP);
+  await("on 2 replicas", 1);
+  launcher->signal(SIGTERM);
+  EXPECT_EQ(launcher->wait(), exit_code::kStopped) << launcher->err();
+  EXPECT_THAT(launcher->err(), HasSubstr("former rank 0 is frozen"));
+}
+
 TEST_F(LiveLauncher, RefusesBoundsThatCannotHold) {
   for (const Arguments& bounds :
        {Arguments{"--max-replicas", "3"}, Arguments{"--min-replicas", "3"},

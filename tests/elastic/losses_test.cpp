@@ -144,8 +144,7 @@ TEST_F(Elastic, SavesAndAsksForARestartIfTheTrainerCannotRunTwice) {
   EXPECT_EQ(saved_step(), 6);
 }
 
-// Only two ranks keep a large state outside a pass, and the others must get it from them.
-TEST_F(Elastic, KeepsALargeStateOutOfASwapThroughALossInAnEvaluation) {
+TEST_F(Elastic, KeepsALargeStateOutOfASwapThroughTwoLossesInAnEvaluation) {
   trainer = [](Job& job) {
     std::vector<char> state(5 << 20, 0);
     const auto saved = job.track("state", state);
@@ -160,17 +159,73 @@ TEST_F(Elastic, KeepsALargeStateOutOfASwapThroughALossInAnEvaluation) {
         if (step.reduce(gradients)) ++state.back();
       }
       state.back() = static_cast<char>(-state.back());
-      for ([[maybe_unused]] auto& step : test) {
-        if (launch_rank() == 0) die();
-      }
+      job.group().barrier();
+      if (launch_rank() < 2) die();
+      for ([[maybe_unused]] auto& step : test) continue;
       state.back() = static_cast<char>(-state.back());
     }
     EXPECT_EQ(state.front(), 1);
     EXPECT_EQ(state.back(), 2);
   };
-  launch(3, 2, 3);
-  for (const int number : {1, 2}) EXPECT_EQ(process(number).wait(), 0) << output();
-  EXPECT_THAT(process(2).err(), HasSubstr("got step 2 from a peer"));
+  launch(3, 1, 3);
+  EXPECT_EQ(process(2).wait(), 0) << output();
+  EXPECT_THAT(process(2).err(), HasSubstr("going on after step 2"));
+}
+
+TEST_F(Elastic, SavesAChangeWhileASlowSetUpIsStillUnderWay) {
+  once_at(Place::kBackward, 1, 5, terminate);
+  trainer = [this, calls = 0](Job& job) mutable { ++calls > 1 ? hang() : train(job); };
+  launch(2, 1, 2);
+  EXPECT_TRUE(eventually([&] { return newest_checkpoint_step(directory) == 6; }));
+}
+
+TEST_F(Elastic, RedoesWhatALostRankHadToDoAfterTheLoop) {
+  options.epochs = 1;
+  trainer = [this](Job& job) {
+    train(job);
+    if (job.rank() == 0) write_file(scratch / "waiting", "");
+    if (launch_rank() == 1) await_file(scratch / "waiting"), die();
+    job.log("ended on {}", job.replicas());
+  };
+  launch(2, 1, 2);
+  EXPECT_EQ(process(0).wait(), 0);
+  EXPECT_THAT(process(0).out(), HasSubstr("ended on 1"));
+  EXPECT_THAT(output(), Not(HasSubstr("trained nothing")));
+}
+
+TEST_F(Elastic, PrefersTheLastLoopsCheckpointToAnInexactStateInMemory) {
+  trainer = [this](Job& job) {
+    int changes = 0;
+    const auto save = [&](std::ostream& out) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(60));  // too slow for a mark's copy
+      out << changes << ' ' << std::string(8 << 20, 'x');
+    };
+    const auto saved = job.track("slow", save, [&](std::istream& in) { (in >> changes).seekg(0); });
+    train(job);
+    ++changes;
+    if (launch_rank() == 0) die();
+    job.group().barrier();
+    EXPECT_EQ(changes, 1);
+  };
+  options.epochs = 1;
+  launch(2, 1, 2);
+  EXPECT_EQ(process(1).wait(), 0) << output();
+}
+
+TEST_F(Elastic, SaysSoWhenALossInAnUpdateLeavesNoValidState) {
+  once_at(Place::kUpdate, 1, 9, die);
+  hooks.emplace_back([](const Moment& moment) {
+    if (moment.place == Place::kUpdate) moment.job.group().barrier();
+  });
+  launch(2, 1, 2);
+  EXPECT_EQ(process(0).wait(), exit_code::kRestart);
+  EXPECT_THAT(output(), AllOf(HasSubstr("call step.commit()"), HasSubstr("must start again")));
+
+  processes.clear();
+  once_at(Place::kBackward, 0, 1, terminate);
+  launch(3, 1, 3);
+  ASSERT_TRUE(trains_on({2}));
+  EXPECT_THAT(output(), HasSubstr("steps 3 to 10 are repeated"));
 }
 
 }  // namespace

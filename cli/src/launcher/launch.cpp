@@ -68,7 +68,7 @@ bool restart_may_help(int code) {
 }
 
 std::string Launch::Rank::name() const {
-  return place ? fmt::format("rank {}", *place) : "joiner";
+  return place ? fmt::format("{}rank {}", dropped ? "former " : "", *place) : "joiner";
 }
 
 Launch::Launch(const RunOptions& options, int replicas, Console& console, Logger logger)
@@ -100,7 +100,7 @@ pid_t Launch::start(int index, int replicas, bool joiner) {
 }
 
 void Launch::mark(Rank& rank) const {
-  const bool first = rank.place == 0;
+  const bool first = rank.place == 0 && !rank.dropped;
   const std::string mark = fmt::format("[{}] ", rank.name());
   rank.streams[0].relay.set_options({.mark = first ? "" : mark});
   rank.streams[1].relay.set_options({.mark = mark, .progress = first && console_.terminal()});
@@ -118,6 +118,12 @@ const ElasticRoster* Launch::live_roster() const {
 int Launch::size() const {
   return static_cast<int>(std::ranges::count_if(
       ranks_, [](const Rank& rank) { return rank.running && !rank.retiring; }));
+}
+
+int Launch::strangers() const {
+  const std::vector<Member>& members = roster_.roster()->members;
+  return static_cast<int>(std::ssize(members) -
+                          std::ranges::count(members, id_, &Member::launch_id));
 }
 
 bool Launch::settled() const {
@@ -149,7 +155,10 @@ void Launch::follow_roster() {
   roster_.refresh(/*urgent=*/options_.min_replicas.has_value());
   for (Rank& rank : ranks_) {
     const std::optional<int> place = rank.running ? roster_.place_of(rank.index) : std::nullopt;
-    if (place && std::exchange(rank.place, place) != place) mark(rank);
+    if (!place || (place == rank.place && !rank.dropped)) continue;
+    rank.place = place;
+    rank.dropped = false;
+    mark(rank);
   }
 }
 
@@ -208,6 +217,12 @@ void Launch::advance(std::vector<pollfd> descriptors) {
     if (descriptors[first + index].revents != 0 && !held_back(*streams[index])) {
       relay_some(*streams[index]);
     }
+  }
+
+  // Only now, since what it has written so far was its rank's.
+  for (Rank& rank : ranks_) {
+    const bool out = roster_.roster() != nullptr && !roster_.place_of(rank.index);
+    if (out && rank.running && !std::exchange(rank.dropped, true)) mark(rank);
   }
 
   reap();
@@ -275,20 +290,25 @@ void Launch::end_rank(Rank& rank) {
 }
 
 void Launch::account_for(Rank& rank) {
-  int code = *rank.code;
+  const int code = *rank.code;
   const bool member = roster_.place_of(rank.index).has_value();
-  if (live_roster() != nullptr && code != exit_code::kFinished) {
+  if (live_roster() != nullptr) {
     if (member) return;  // The others have yet to say whether they go on.
     if (!rank.retiring) losses_.push_back({code, rank.place.has_value()});
     rank.accounted_for = true;
     return;
   }
   rank.accounted_for = true;
+  // A member says so only once the job is saved, whatever has become of others.
+  stopped_whole_ =
+      stopped_whole_ || (member && code == exit_code::kStopped && roster_.ending() == code);
   if (roster_.ending() == exit_code::kFinished) {
-    if (!member || restart_may_help(code)) code = exit_code::kFinished;
     for (Rank& other : ranks_) {
       if (other.running && !roster_.place_of(other.index)) kill(other, "is no longer needed");
     }
+    // A program may still fail in what it does after limber::run.
+    codes_.push_back(member && !restart_may_help(code) ? code : exit_code::kFinished);
+    return;
   }
   codes_.push_back(code);
   if (code == exit_code::kFinished) return;
@@ -333,7 +353,8 @@ int Launch::finish() {
       stream.relay.finish();
     }
   }
-  return std::ranges::max(codes_, {}, precedence);
+  const int code = std::ranges::max(codes_, {}, precedence);
+  return stopped_whole_ && restart_may_help(code) ? exit_code::kStopped : code;
 }
 
 }  // namespace limber::cli

@@ -37,6 +37,8 @@ class Launch {
   [[nodiscard]] const ElasticRoster* live_roster() const;
   /// How many ranks it runs that it has not told to leave.
   [[nodiscard]] int size() const;
+  /// How many ranks of a live job others have started.
+  [[nodiscard]] int strangers() const;
   /// Whether all that it runs are in the job, and stay.
   [[nodiscard]] bool settled() const;
   /// Starts joiners, or tells the last ranks to leave.
@@ -64,6 +66,7 @@ class Launch {
     std::array<Stream, 2> streams;
     bool running = true;
     bool retiring = false;
+    bool dropped = false;        ///< The job has gone on without it.
     bool accounted_for = false;  ///< Its end has become a loss, or one of the job's codes.
     std::optional<int> code;     ///< Known while still running if only its wrapper has ended.
     std::optional<Clock::time_point> kill_at;
@@ -95,6 +98,7 @@ class Launch {
   std::vector<Loss> losses_;
   bool failing_ = false;  ///< The job is ending with a code other than 0.
   bool stopping_ = false;
+  bool stopped_whole_ = false;
   Clock::time_point last_freeze_check_ = Clock::now();
 };
 

@@ -112,13 +112,19 @@ class Supervisor {
                                  live->min_replicas, live->max_replicas));
       return;
     }
-    const int size = live != nullptr ? launch.size() : replicas_;
+    const int strangers = live != nullptr ? launch.strangers() : 0;
+    if (wanted <= strangers) {
+      resizes.refuse(fmt::format(
+          "{} of its replicas were not started by `limber run`, which needs one too", strangers));
+      return;
+    }
+    const int size = live != nullptr ? launch.size() + strangers : replicas_;
     if (live == nullptr && wanted == size) return resizes.grant();
     if (wanted != size) logger_.info("resizing from {} to {} replicas", size, wanted);
     resizing_ = true;
     if (live == nullptr) return launch.stop(SIGTERM);
     replacements_.clear();
-    launch.resize(replicas_ = wanted);
+    launch.resize((replicas_ = wanted) - strangers);
   }
 
   void replace_lost_ranks(Launch& launch, ResizeInbox& resizes) {

@@ -1,5 +1,6 @@
 #include "gloo_ring.hpp"
 
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <gloo/allreduce.h>
 #include <gloo/context.h>
@@ -24,18 +25,21 @@ namespace {
 
 constexpr const char* kSetUpTag = "the set-up of Gloo";
 
-// This process's connections, by their own end's address as Gloo prints it.
+// This end's, as Gloo prints it. Empty for anything but an IP socket.
+std::string address_of(int socket) {
+  sockaddr_storage address{};
+  socklen_t size = sizeof(address);
+  const bool is_ip = ::getsockname(socket, reinterpret_cast<sockaddr*>(&address), &size) == 0 &&
+                     (address.ss_family == AF_INET || address.ss_family == AF_INET6);
+  return is_ip ? gloo::transport::tcp::Address(address).str() : "";
+}
+
 std::map<std::string, int> open_connections() {
   std::map<std::string, int> connections;
   std::error_code no_proc;
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", no_proc)) {
     const int socket = std::stoi(entry.path().filename());
-    sockaddr_storage address{};
-    socklen_t size = sizeof(address);
-    if (::getsockname(socket, reinterpret_cast<sockaddr*>(&address), &size) == 0 &&
-        (address.ss_family == AF_INET || address.ss_family == AF_INET6)) {
-      connections[gloo::transport::tcp::Address(address).str()] = socket;
-    }
+    connections[address_of(socket)] = socket;
   }
   return connections;
 }
@@ -103,9 +107,11 @@ class GlooRing::Context : public gloo::Context {
     for (int peer = 0; peer < size; ++peer) {
       if (peer == rank) continue;
       const auto match = connections.find(transportContext_->getPair(peer)->address().str());
-      const int socket = match == connections.end() ? -1 : match->second;
-      found.push_back({members[peer], Descriptor(::dup(socket))});
-      keep_from_children(socket);
+      if (match == connections.end()) continue;
+      Descriptor own(::fcntl(match->second, F_DUPFD_CLOEXEC, 0));
+      if (address_of(own.get()) != match->first) continue;  // Gloo has closed it meanwhile
+      keep_from_children(match->second);
+      found.push_back({members[peer], std::move(own)});
       keep_from_children(found.back().socket.get());
     }
     return found;

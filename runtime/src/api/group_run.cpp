@@ -84,13 +84,17 @@ int train(JobCore& core, const std::function<void(Job&)>& trainer) {
   try {
     trainer(job);
     core.stops.check_alive();
-    core.position.end_program();
+    core.position.end_program(/*went_on=*/core.process.regrouped());
     judge_ending(core);
     // The trainer's objects are gone, so nothing may be saved from here on.
     core.job.plane.on_failure({});
     core.job.plane.expect_departures();
-    if (core.job.plane.rank() == 0) end_job(core.process, exit_code::kFinished);
     core.job.plane.barrier("the end of the trainer");
+    if (core.process.membership) {
+      // No rank may exit before a joiner could see that the job has finished.
+      if (core.job.plane.rank() == 0) end_job(core.process, exit_code::kFinished);
+      core.job.plane.barrier("the end of the job");
+    }
     return exit_code::kFinished;
   } catch (const Interrupt&) {
     return core.stops.interrupted_with().value_or(exit_code::kFailed);
@@ -103,8 +107,10 @@ int train(JobCore& core, const std::function<void(Job&)>& trainer) {
 }
 
 GroupOutcome outcome_of(const JobCore& core, int code) {
-  GroupOutcome outcome{
-      .code = code, .caught_up = core.stops.caught_up(), .stepped = core.stops.stepped()};
+  GroupOutcome outcome{.code = code,
+                       .began_trainer = true,
+                       .caught_up = core.stops.caught_up(),
+                       .stepped = core.stops.stepped()};
   if (code == kGroupChanges || code == kGroupBroken) {
     outcome.cause = code == kGroupChanges ? Cause::kChange : Cause::kLoss;
     outcome.code = exit_code::kRestart;
@@ -144,6 +150,7 @@ GroupOutcome run_group(Process& process, GroupOptions group,
     JobCore core(process, group, log);
     const GroupOutcome outcome = outcome_of(core, train(core, trainer));
     core.telemetry.finish(outcome.code);
+    process.last_update = core.job.record.step + (core.stops.phase() == Phase::kUpdating ? 1 : 0);
     return outcome;
   } catch (const std::exception& error) {
     const bool goes_on = process.membership && is_loss(error);

@@ -113,7 +113,9 @@ void Membership::note_formed(ControlPlane& plane) {
 void Membership::end_job(int code) {
   if (generation_ == 0) return;
   try {
-    ended_job_ = notes().post(kEndingNote, std::to_string(code)) || ended_job_;
+    // The first ending stands.
+    const GenerationNotes notes = this->notes();
+    ended_job_ = ended_job_ || read_ending(notes) || notes.post(kEndingNote, std::to_string(code));
   } catch (const Error& error) {
     ended_job_ = true;
     log_.warn("cannot tell the other ranks that the job has ended: {}", error.what());
@@ -134,6 +136,9 @@ Membership::Next Membership::go_on_after(const GroupOutcome& outcome) {
   if (ended_job_ || !failed || !notes().succeeded()) {
     if (outcome.cause == Cause::kEnd) return outcome.code;
     if (outcome.cause == Cause::kSetUpFailed && self_.newcomer) return exit_code::kBadUsage;
+  } else if (self_.newcomer && outcome.began_trainer) {
+    log_.error("the job has gone on without this process, whose set-up has kept it waiting");
+    return exit_code::kRestart;
   }
   fruitless_groups_ = outcome.stepped || outcome.cause != Cause::kLoss ? 0 : fruitless_groups_ + 1;
   return settle(std::nullopt, /*placed=*/false, outcome.cause == Cause::kSetUpFailed);

@@ -21,6 +21,7 @@ struct GroupOutcome {
 
   Cause cause = Cause::kEnd;
   int code = exit_code::kFailed;
+  bool began_trainer = false;
   bool caught_up = false;
   bool stepped = false;
 };

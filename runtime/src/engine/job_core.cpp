@@ -33,6 +33,19 @@ void log_start(const JobContext& job, std::string_view how) {
                    nodes == 1 ? "" : "s");
 }
 
+void judge_setback(const JobContext& job, bool resumed, std::int64_t last_update) {
+  // With no state to load, whatever outlives the trainer would keep what it has learnt.
+  if (!resumed && last_update > 0) {
+    throw Error(
+        fmt::format("no rank that remains has a valid state after step {}, and there is no "
+                    "checkpoint, so the job must start again",
+                    last_update));
+  }
+  if (job.record.step + 1 >= last_update) return;
+  job.job_log.warn("no rank that remains has a valid state, so steps {} to {} are repeated",
+                   job.record.step + 1, last_update);
+}
+
 }  // namespace
 
 JobCore::JobCore(Process& owner, const GroupOptions& launch, const Logger& log)
@@ -60,6 +73,7 @@ JobCore::JobCore(Process& owner, const GroupOptions& launch, const Logger& log)
       stops(process, job, states, participants, marks, checkpointer),
       epoch_loop(job, position, replay, marks, checkpointer, stops),
       once(job, position, replay, marks, checkpointer, stops) {
+  judge_setback(job, resumed, process.last_update);
   log_start(job, !resumed                ? "starting at"
                  : process.held.snapshot ? "going on after"
                                          : "resuming after");

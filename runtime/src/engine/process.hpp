@@ -24,6 +24,7 @@ struct Process {
   std::unique_ptr<Gpu> gpu;  ///< Null until the trainer asks for one.
   std::optional<Lease> lease;
   HeldState held;
+  std::int64_t last_update = 0;          ///< The last step whose update began in the group before.
   std::optional<Membership> membership;  ///< If the job resizes without a restart.
 
   /// Whether the trainer has been called before, here or in the process's peers.

@@ -285,17 +285,18 @@ void StopPoints::survive(const GroupFailure& failure) {
   if (interrupted_with_) throw Interrupt();
   // Ranks that disagree before they have caught up do so because one has just joined.
   const bool lost = failure.kind() == GroupFailure::Kind::kPeerLost;
-  if (process_.membership && (lost || (process_.regrouped() && !caught_up()))) {
-    if (phase_ == Phase::kUpdating) marks_.freeze(Marks::Source::kNone);
-    if (phase_ == Phase::kComputing) participants_.roll_back();
-    regroup(lost ? kGroupBroken : exit_code::kBadUsage);
-  }
-  job_.log.error("giving up after step {}: {}", job_.record.step, failure.what());
+  const bool goes_on = process_.membership && (lost || (process_.regrouped() && !caught_up()));
+  if (!goes_on) job_.log.error("giving up after step {}: {}", job_.record.step, failure.what());
   if (phase_ == Phase::kUpdating) {
     job_.log.warn(
         "this rank cannot save, because its update may be half done; call step.commit() "
         "before collectives or evaluation inside the training loop");
-    interrupt(exit_code_for(failure));
+    if (!goes_on) interrupt(exit_code_for(failure));
+    marks_.freeze(Marks::Source::kNone);
+  }
+  if (goes_on) {
+    if (phase_ == Phase::kComputing) participants_.roll_back();
+    regroup(lost ? kGroupBroken : exit_code::kBadUsage);
   }
   try {
     if (phase_ == Phase::kComputing) participants_.roll_back();

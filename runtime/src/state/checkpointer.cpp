@@ -13,6 +13,8 @@ constexpr Seconds kMinRescuePatience{30};
 constexpr double kRescueBytesPerSecond = 25e6;
 // A rank in an evaluation hears of a loss only at its next batch.
 constexpr Seconds kRescueNotice{10};
+// The save after a change would slow the trainer's set-up, but must not wait for a long one.
+constexpr Seconds kTimeForSetUp{0.5};
 constexpr const char* kRestoreTag = "the restoring of the checkpoint";
 
 using Source = Marks::Source;
@@ -71,7 +73,8 @@ bool Checkpointer::restore() {
   if (resumed_) resume_from(std::move(saved));
   if (store_ && job_.plane.rank() == 0) start_saver();
   if (saver_ && held_.snapshot) {
-    unsaved_ = held_.snapshot;
+    saver_->submit(held_.snapshot, kTimeForSetUp);
+    save_delayed_ = true;
     held_step_ = record_.step;
   }
   ++record_.launches;
@@ -99,8 +102,9 @@ void Checkpointer::resume_from(StateRegistry::SharedBytes saved) {
 void Checkpointer::hold() {
   if (marks_.source() == Source::kSaved) return;  // so what it started from, if anything
   held_ = {};
-  const bool nothing_to_lose = !resumed_ && record_.step == 0;
-  if (nothing_to_lose || marks_.source() == Source::kNone || resting_at_ == record_.step) return;
+  const bool in_first_set_up = !resumed_ && record_.step == 0 && record_.resume_point.event.empty();
+  const bool better_on_disk = resting_at_ == record_.step || (!marks_.exact() && is_durable());
+  if (in_first_set_up || better_on_disk || marks_.source() == Source::kNone) return;
   if (saver_) saver_->flush();
   const std::string loss = marks_.loss();
   StateCopy& copy = marks_.copy();
@@ -212,7 +216,7 @@ void Checkpointer::submit_copy() {
 }
 
 void Checkpointer::save_held() {
-  if (unsaved_) saver_->submit(std::exchange(unsaved_, nullptr));
+  if (std::exchange(save_delayed_, false)) saver_->hurry();
 }
 
 void Checkpointer::save_if_due(Clock::time_point now) {
@@ -262,7 +266,6 @@ void Checkpointer::save_live_in_background() {
 
 void Checkpointer::secure_step() {
   if (!saver_) return;
-  save_held();
   try {
     last_saved_step_ < record_.step ? save_alone() : saver_->flush();
   } catch (const std::exception& error) {
@@ -279,7 +282,6 @@ void Checkpointer::save(const std::string& tag) {
 }
 
 void Checkpointer::save_alone() {
-  unsaved_.reset();  // this save is at least as new
   if (saver_ && marks_.source() == Source::kSaved && held_.snapshot) saver_->save(held_.snapshot);
   if (!saver_ || marks_.source() == Source::kSaved || marks_.source() == Source::kNone) return;
   std::string position = encode_position();

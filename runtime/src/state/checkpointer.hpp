@@ -28,7 +28,7 @@ class Checkpointer {
   /// Takes the state that a save would write into memory, for the next group. It holds none if the
   /// checkpoint has all that counts, or this rank has no valid state.
   void hold();
-  /// Starts the save of the state that the group started from, once. It would slow the set-up.
+  /// Set-up has ended, so the save of the state that the group started from need wait no longer.
   void save_held();
   /// Whether that save is still under way.
   [[nodiscard]] bool saving_held() const {
@@ -96,7 +96,7 @@ class Checkpointer {
   std::optional<Lease>& lease_;
   HeldState& held_;
   std::optional<std::int64_t> held_step_;  // on rank 0
-  std::shared_ptr<const Snapshot> unsaved_;
+  bool save_delayed_ = false;
   std::optional<CheckpointStore> store_;
   std::optional<BackgroundSaver> saver_;  // rank 0's, or that of the survivor elected to save
   bool resumed_ = false;

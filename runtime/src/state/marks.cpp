@@ -9,8 +9,10 @@
 namespace limber {
 namespace {
 
-// Rank 0, and one that would outlive its node if there is such a rank.
+// Rank 0, and one that would outlive its node if there is such a rank. Where any ranks may go on
+// alone, all.
 bool keeps_large(const JobContext& job) {
+  if (job.settings.elastic.min_replicas) return true;
   const std::vector<int>& leaders = job.plane.roster().leaders;
   const auto elsewhere = std::ranges::find_if(leaders, [](int leader) { return leader != 0; });
   const int second = elsewhere == leaders.end() ? 1 : *elsewhere;

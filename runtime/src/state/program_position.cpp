@@ -121,14 +121,14 @@ void ProgramPosition::suspend_loop() {
 }
 
 // A program with no loop at all may have come only to read the states.
-void ProgramPosition::end_program() {
+void ProgramPosition::end_program(bool went_on) {
   if (replaying() && section_ > 0) {
     throw UsageError(
         "the program ended before the place where its checkpoint was taken: every launch must "
         "reach the same loops over epochs, which skip by themselves what is done");
   }
   if (!passes_begun_.empty()) warn_of_missed_passes();
-  if (!why_nothing_ran_.empty() && record_.step == first_step_ && !any_epoch_) {
+  if (!went_on && !why_nothing_ran_.empty() && record_.step == first_step_ && !any_epoch_) {
     log_.warn("the job trained nothing in this launch: {}", why_nothing_ran_);
   }
 }

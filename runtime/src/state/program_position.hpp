@@ -43,7 +43,8 @@ class ProgramPosition {
   /// For a loop that has no epoch from its start.
   void note_empty_loop();
   /// Throws if the program never reached the loop in which its checkpoint was taken.
-  void end_program();
+  /// `went_on` if the launch had begun before this group.
+  void end_program(bool went_on);
 
   /// The program's section, and the epoch.
   [[nodiscard]] std::pair<int, int> place() const { return {section_, record_.epoch}; }

@@ -27,7 +27,9 @@ class BackgroundSaver {
   [[nodiscard]] bool busy() const;
 
   /// Replaces the snapshot that is waiting, if there is one. A failure is logged.
-  void submit(std::shared_ptr<const Snapshot> snapshot);
+  void submit(std::shared_ptr<const Snapshot> snapshot, Seconds delay = {});
+  /// Ends that delay, as any wait for the save does too.
+  void hurry();
   /// The same, but returns once the checkpoint is durable, and throws on a failure or the timeout.
   /// `more` runs on this thread, and emits further states one after another. They go to the disk
   /// through a few MiB of memory. It runs again if room had to be made on a full disk.
