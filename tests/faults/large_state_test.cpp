@@ -89,6 +89,9 @@ class LargeState : public Faults {
 };
 
 TEST_F(LargeState, IsSavedUnderACapWithRoomForOneCopyOrNone) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "a sanitizer's own memory would count";
+#endif
   for (const std::size_t bytes : {kStateBytes * 5 / 2, kStateBytes * 3 / 2}) {
     const MemoryCap cap(bytes);
     if (!cap.works()) GTEST_SKIP() << "needs root, and control groups that cap memory";

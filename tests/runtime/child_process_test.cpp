@@ -51,6 +51,9 @@ class ChildProcesses : public JobTest {
 };
 
 TEST_F(ChildProcesses, AForkTreatsSignalsAsTheProgramDidBeforeTheRun) {
+#if defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "ThreadSanitizer runs no signal handler in the fork of a process with threads";
+#endif
   expect_in_a_process([] {
     for (const int number : {SIGTERM, SIGINT, SIGPIPE}) std::signal(number, SIG_DFL);
     std::signal(SIGUSR1, exit_with_7);
