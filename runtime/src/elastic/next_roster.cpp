@@ -76,7 +76,7 @@ class Proposal {
     return largest;
   }
 
-  [[nodiscard]] bool any(bool MemberReport::*claim) const {
+  [[nodiscard]] bool any(bool MemberReport::* claim) const {
     return std::ranges::any_of(own_set_, [&](const auto& id) { return report(id).*claim; });
   }
 

@@ -191,8 +191,7 @@ void assign(Ranks& field, const std::string& where, const std::string& text) {
   field.clear();
   if (text == "all") return;
   std::string words = text;
-  std::ranges::replace_if(
-      words, [](char c) { return c == ',' || c == '[' || c == ']'; }, ' ');
+  std::ranges::replace_if(words, [](char c) { return c == ',' || c == '[' || c == ']'; }, ' ');
   std::istringstream list(words);
   for (std::string word; list >> word;) assign(field.emplace_back(), "a rank in " + where, word);
   require(!field.empty(), where, fmt::format("{:?}", text), "be all, or ranks such as 0,2");
