@@ -223,9 +223,8 @@ TEST_F(Elastic, SaysSoWhenALossInAnUpdateLeavesNoValidState) {
 
   processes.clear();
   once_at(Place::kBackward, 0, 1, terminate);
-  once_at(Place::kBackward, 1, 5, [&] {
-    EXPECT_TRUE(eventually([&] { return newest_checkpoint_step(directory) == 2; }));
-  });
+  once_at(Place::kBackward, 1, 5,
+          [&] { EXPECT_TRUE(eventually([&] { return newest_checkpoint_step(directory) == 2; })); });
   launch(3, 1, 3);
   ASSERT_TRUE(trains_on({2}));
   EXPECT_THAT(output(), HasSubstr("steps 3 to 10 are repeated"));
