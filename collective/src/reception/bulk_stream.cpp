@@ -30,9 +30,8 @@ std::size_t BulkStream::account_for(ssize_t result, short awaited) {
   if (result == 0 || stop_.stop_requested()) throw Error("its connection closed");
   if (errno != EAGAIN && errno != EINTR) throw_system_error("use the connection");
   pollfd socket{.fd = socket_.get(), .events = awaited};
-  if (::poll(&socket, 1, kWait.count()) == 0 && (idle_ += kWait) > patience_) {
-    throw Error("it is frozen or cut off");
-  }
+  if (::poll(&socket, 1, kWait.count()) == 0) idle_ += kWait;
+  if (idle_ > patience_) throw Error("it is frozen or cut off");
   return 0;
 }
 
