@@ -132,8 +132,8 @@ int exit_code_of(const std::exception& error) {
                                                             : exit_code::kFailed;
 }
 
-Logger logger_for(const GroupOptions& launch, const Settings& settings) {
-  const std::string name = launch.size > 1 ? fmt::format("limber[{}]", launch.rank) : "limber";
+Logger logger_for(const GroupOptions& group, const Settings& settings) {
+  const std::string name = group.size > 1 ? fmt::format("limber[{}]", group.rank) : "limber";
   return over_progress_line(Logger::to_stderr(name, log_level(settings)), log_level(settings));
 }
 

@@ -149,7 +149,8 @@ Membership::Next Membership::settle(std::optional<int> code, bool placed, bool o
   for (; !code; placed = objects = false) {
     if (!placed) {
       if (!meet(objects || fruitless_groups_ > kMaxFruitlessGroups)) return exit_code::kFinished;
-      if ((code = find_place())) break;
+      code = find_place();
+      if (code) break;
     }
     if (ending_) {
       code = save_and_end(*ending_);
