@@ -183,6 +183,7 @@ at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool /*non_blocking*/) 
   return to;
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): the dispatcher fixes the signature.
 const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef sizes,
                          std::optional<at::MemoryFormat> format) {
   if (tensor.sizes() == sizes && !format) return tensor;
@@ -196,6 +197,7 @@ const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef sizes,
   }
   return tensor;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 // How the fallback returns what an operation has changed.
 at::Tensor copy_back(const at::Tensor& from, const at::Tensor& to) {
