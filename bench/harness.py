@@ -19,12 +19,14 @@ Figures = dict[str, float]
 
 
 @contextmanager
-def job(replicas: int, program: str, *arguments: object) -> Iterator[subprocess.Popen[str]]:
+def job(
+    replicas: int, program: str, *arguments: object, options: Sequence[object] = ()
+) -> Iterator[subprocess.Popen[str]]:
     """Starts a program under `limber run`, in a fresh job directory."""
     with tempfile.TemporaryDirectory(prefix="limber-bench-") as directory:
-        command = [BIN / "limber", "run", "-n", replicas, "--dir", directory, "--", BIN / program]
+        command = [BIN / "limber", "run", "-n", replicas, "--dir", directory, *options]
         with subprocess.Popen(
-            [str(word) for word in (*command, *arguments)],
+            [str(word) for word in (*command, "--", BIN / program, *arguments)],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
