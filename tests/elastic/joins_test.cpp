@@ -153,6 +153,23 @@ struct Resources {
   std::size_t heap = mallinfo2().uordblks + mallinfo2().hblkhd;
 };
 
+// Its sockets stay open, so nothing else would wake the thread that waits for it in Gloo.
+TEST_F(Elastic, KeepsNoThreadWaitingForAFrozenRank) {
+  settings = {{"LIMBER_NETWORK_SHARED_MEMORY", "false"}, {"LIMBER_TIMEOUT_HEARTBEAT", "1"}};
+  hooks.emplace_back([steps = 0](const Moment& moment) mutable {
+    if (launch_rank() == 1 && moment.place == Place::kBackward && ++steps == 2) std::raise(SIGSTOP);
+  });
+  launch(1, 1, 2);
+  ASSERT_TRUE(trains_on({0}));
+  const std::string tasks = fmt::format("/proc/{}/task", process(0).pid());
+  const std::ptrdiff_t before = Resources::entries(tasks.c_str());
+  join();
+  ASSERT_TRUE(eventually([&] { return count_of(process(0).err(), "going on") >= 2; })) << output();
+  ASSERT_TRUE(trains_on({0}));
+  EXPECT_TRUE(eventually([&] { return Resources::entries(tasks.c_str()) <= before; }));
+  expect_to_finish_on({0});
+}
+
 class ManyChanges : public Elastic, public testing::WithParamInterface<bool> {};
 
 INSTANTIATE_TEST_SUITE_P(Through, ManyChanges, testing::Bool(),

@@ -4,6 +4,8 @@
 
 #include <gmock/gmock.h>
 
+#include <array>
+
 namespace limber::test {
 namespace {
 
@@ -93,6 +95,16 @@ TEST_F(Meeting, JoinersMakeUpTheMinimumUpToTheMaximum) {
   last.min_replicas = last.max_replicas = 2;
   view.joiners = {{{"x"}}, {{"y"}}};
   EXPECT_EQ(proposal('a'), "Ax");
+}
+
+TEST_F(Meeting, JoinersTakeTheGpusOfTheirNodeThatNoMemberHolds) {
+  gather("abcxyz");
+  for (const int rank : {2, 5}) last.members[rank].contact.node = "other";
+  last.members[0].gpu = 2;
+  last.members[1].gpu = 0;
+  last.members[2].gpu = 1;
+  const auto gpu_of = [&](int rank) { return free_gpu_for(last, last.members[rank].contact); };
+  EXPECT_THAT((std::array{gpu_of(3), gpu_of(4), gpu_of(5)}), testing::ElementsAre(1, 3, 0));
 }
 
 }  // namespace

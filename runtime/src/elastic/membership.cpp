@@ -79,18 +79,7 @@ int Membership::joiners() const {
 }
 
 int Membership::free_gpu() const {
-  std::set<int> taken;
-  for (const Member& member : roster_.members) {
-    if (member.contact.node == self_.contact.node) taken.insert(member.gpu);
-  }
-  int next = -1;
-  for (const Member& member : roster_.members) {
-    if (member.contact.node != self_.contact.node || member.gpu >= 0) continue;
-    while (taken.contains(++next)) {
-    }
-    if (member.contact.id == id()) break;
-  }
-  return next;
+  return free_gpu_for(roster_, self_.contact);
 }
 
 void Membership::note_starting() {

@@ -54,7 +54,6 @@ class Membership {
   [[nodiscard]] const ElasticRoster& roster() const { return roster_; }
   /// How many processes wait to join.
   [[nodiscard]] int joiners() const;
-  /// The first GPU of this node that no member holds, and that none before this one will take.
   [[nodiscard]] int free_gpu() const;
 
  private:

@@ -167,4 +167,19 @@ std::optional<NextRoster> propose_next_roster(const ElasticRoster& last, const M
   return Proposal(last, view).make();
 }
 
+int free_gpu_for(const ElasticRoster& roster, const Contact& self) {
+  std::set<int> taken;
+  for (const Member& member : roster.members) {
+    if (member.contact.node == self.node) taken.insert(member.gpu);
+  }
+  int next = -1;
+  for (const Member& member : roster.members) {
+    if (member.contact.node != self.node || member.gpu >= 0) continue;
+    while (taken.contains(++next)) {
+    }
+    if (member.contact.id == self.id) break;
+  }
+  return next;
+}
+
 }  // namespace limber

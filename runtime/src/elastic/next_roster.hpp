@@ -36,4 +36,7 @@ struct NextRoster {
 /// others' reports or for another to do that. Several may try at once, and only one succeeds.
 std::optional<NextRoster> propose_next_roster(const ElasticRoster& last, const MeetingView& view);
 
+/// The first GPU of its node that no member holds, and that none before `self` will take.
+int free_gpu_for(const ElasticRoster& roster, const Contact& self);
+
 }  // namespace limber
