@@ -161,7 +161,10 @@ class Supervised : public Faults {
 };
 
 TEST_F(Supervised, RestartsAfterAKillAStopAndAFreeze) {
-  Process launcher = launch({"--max-restarts", "3"}, kQuickHeartbeat);
+  Environment environment = kQuickHeartbeat;
+  // The launcher's SIGTERM can end rank 0 in its leak check, whose helper then dies of SIGKILL.
+  environment["ASAN_OPTIONS"] = "detect_leaks=0";
+  Process launcher = launch({"--max-restarts", "3"}, environment);
   ::kill(await_launch(launcher, 1).at(0), SIGKILL);
   ::kill(await_launch(launcher, 2).at(1), SIGTERM);
   ::kill(await_launch(launcher, 3).at(0), SIGSTOP);
