@@ -105,7 +105,7 @@ TEST_F(Elastic, WaitsOnlyOnceForAJoinerWhoseSetUpIsTooSlow) {
 }
 
 TEST_F(Elastic, AdaptsItsBatchInTheFirstStepAtANewSize) {
-  // Steps that cost much at any batch, on gradients that are all noise, favour a larger batch.
+  // Steps that cost much at any batch, on gradients that are mostly noise, favour a larger batch.
   trainer = [](Job& job) {
     const Indices data{std::int64_t{1} << 40};
     Gradients gradients(job, 64);
@@ -114,8 +114,8 @@ TEST_F(Elastic, AdaptsItsBatchInTheFirstStepAtANewSize) {
     const std::int64_t first = job.steps();
     for (auto& step : train) {
       if (job.replicas() > 1) return job.log("batch {} after {}", step.batch_size(), first);
-      for (int i = 0; i < 64; ++i) gradients.span()[i] = (step.seed() >> i & 1) != 0 ? 1 : -1;
-      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+      for (int i = 0; i < 64; ++i) gradients.span()[i] = (step.seed() >> i & 1) != 0 ? 5 : -3;
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
       if (step.reduce(gradients) && step.batch_size() >= 16)
         job.log("grown to {}", step.batch_size());
     }
