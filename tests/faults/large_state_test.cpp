@@ -60,6 +60,15 @@ void cap_address_space(std::size_t more_bytes) {
 
 class LargeState : public Faults {
  protected:
+  [[nodiscard]] bool has_begun_a_save() const {
+    std::error_code moved;
+    for (fs::recursive_directory_iterator at(directory, moved), end; at != end;
+         at.increment(moved)) {
+      if (at->path().filename() == "states.bin") return true;
+    }
+    return false;
+  }
+
   /// Saves after every step, and is stopped in the third, while a save is under way.
   void expect_a_saved_stop(const std::function<void()>& apply_cap) {
     const Trainer trainer = [&](Job& job) {
@@ -71,7 +80,10 @@ class LargeState : public Faults {
       DataLoader loader(job, "train", blank, {.batch_size = 1});
       for (auto& step : loader) {
         if (step.reduce(gradients)) ++state.back();
-        if (step.number() == 3) std::raise(SIGTERM);
+        if (step.number() != 3) continue;
+        // The stop's save would replace one that has yet to begin.
+        EXPECT_TRUE(eventually([&] { return has_begun_a_save(); }));
+        std::raise(SIGTERM);
       }
     };
     ASSERT_TRUE(start(1, trainer, {{"LIMBER_CHECKPOINT_EVERY_STEPS", "1"}})
