@@ -155,7 +155,8 @@ struct Resources {
 
 // Its sockets stay open, so nothing else would wake the thread that waits for it in Gloo.
 TEST_F(Elastic, KeepsNoThreadWaitingForAFrozenRank) {
-  settings = {{"LIMBER_NETWORK_SHARED_MEMORY", "false"}, {"LIMBER_TIMEOUT_HEARTBEAT", "1"}};
+  settings = kQuickHeartbeat;
+  settings["LIMBER_NETWORK_SHARED_MEMORY"] = "false";
   hooks.emplace_back([steps = 0](const Moment& moment) mutable {
     if (launch_rank() == 1 && moment.place == Place::kBackward && ++steps == 2) std::raise(SIGSTOP);
   });
