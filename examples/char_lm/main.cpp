@@ -14,7 +14,7 @@ namespace {
 struct Arguments {
   std::string text;
   double epochs = 10;
-  limber::LoaderOptions loader{.batch_size = 8, .scaling = limber::scaling::adascale_sqrt()};
+  limber::LoaderOptions loader{.batch_size = 8, .scaling = limber::scaling::adam()};
 };
 
 void train_model(limber::Job& job, const Arguments& args, const Corpus& corpus) {
@@ -46,7 +46,8 @@ void train_model(limber::Job& job, const Arguments& args, const Corpus& corpus) 
       job.scalar("bits per character", bits / tokens);
       if (step.reduce(grads)) {
         adam.update(model.weights(), grads.span(),
-                    0.02 * (1 - job.fraction_done()) * step.lr_factor());
+                    0.02 * (1 - job.fraction_done()) * step.lr_factor(), step.gain(),
+                    job.progress());
       }
     }
     job.log("epoch {}: {:.3f} bits per character, batch size {}", epoch, bits_per_character(),

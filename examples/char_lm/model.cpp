@@ -108,16 +108,19 @@ Line Model::sample(std::uint64_t seed) const {
   return line;
 }
 
-void Adam::update(std::span<float> weights, std::span<const float> gradient, double learning_rate) {
-  constexpr float kBeta1 = 0.9F;
-  constexpr float kBeta2 = 0.99F;
+void Adam::update(std::span<float> weights, std::span<const float> gradient, double learning_rate,
+                  double gain, double progress) {
+  constexpr double kBeta1 = 0.9;
+  constexpr double kBeta2 = 0.99;
   constexpr float kEpsilon = 1e-8F;
-  ++updates_;
-  const auto rate = static_cast<float>(learning_rate * std::sqrt(1 - std::pow(kBeta2, updates_)) /
-                                       (1 - std::pow(kBeta1, updates_)));
+  const auto beta1 = static_cast<float>(std::pow(kBeta1, gain));
+  const auto beta2 = static_cast<float>(std::pow(kBeta2, gain));
+  const double summed_gain = progress + gain;
+  const auto rate = static_cast<float>(learning_rate * std::sqrt(1 - std::pow(kBeta2, summed_gain)) /
+                                       (1 - std::pow(kBeta1, summed_gain)));
   for (std::size_t i = 0; i < weights.size(); ++i) {
-    mean_[i] = std::lerp(gradient[i], mean_[i], kBeta1);
-    square_[i] = std::lerp(gradient[i] * gradient[i], square_[i], kBeta2);
+    mean_[i] = std::lerp(gradient[i], mean_[i], beta1);
+    square_[i] = std::lerp(gradient[i] * gradient[i], square_[i], beta2);
     weights[i] -= rate * mean_[i] / (std::sqrt(square_[i]) + kEpsilon);
   }
 }

@@ -40,12 +40,16 @@ class Adam {
  public:
   explicit Adam(std::size_t size) : mean_(size), square_(size) {}
 
-  void update(std::span<float> weights, std::span<const float> gradient, double learning_rate);
+  /// As `limber::scaling::adam()` has it. `progress` is the sum of the earlier updates' gains.
+  void update(std::span<float> weights, std::span<const float> gradient, double learning_rate,
+              double gain, double progress);
 
-  void serialize(auto& archive) { archive(updates_, mean_, square_); }
+  void serialize(auto& archive) {
+    std::int64_t unused = 0;  // its place is kept, so that older checkpoints load
+    archive(unused, mean_, square_);
+  }
 
  private:
-  std::int64_t updates_ = 0;
   std::vector<float> mean_;
   std::vector<float> square_;
 };

@@ -69,7 +69,7 @@ void train_and_report(limber::Job& job, const Arguments& args, const TensorImage
 
 int main(int argc, char** argv) {
   fashion::Arguments args;
-  args.loader.scaling = limber::scaling::adascale_sqrt();
+  args.loader.scaling = limber::scaling::adam();
   if (const auto exit_code = fashion::parse(argc, argv, args)) return *exit_code;
   try {
     // Outside the trainer, which is called again whenever replicas come or go.

@@ -16,7 +16,7 @@ struct Arguments {
   int epochs = 1;
   double learning_rate = 1e-4;
   std::string device = "cpu";
-  limber::LoaderOptions loader{.batch_size = 8, .scaling = limber::scaling::adascale_sqrt()};
+  limber::LoaderOptions loader{.batch_size = 8, .scaling = limber::scaling::adam()};
 };
 
 /// Returns an exit code if the program should end instead of training.

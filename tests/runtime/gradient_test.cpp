@@ -123,6 +123,7 @@ TEST(ScalingRules, FollowTheirFormulas) {
   const ScalingInput step{.scale = 16, .gain = 9, .progress = 391};
   EXPECT_EQ(scaling::adascale()(step), 9);
   EXPECT_EQ(scaling::adascale_sqrt()(step), 3);
+  EXPECT_EQ(scaling::adam()(step), 3);
   EXPECT_EQ(scaling::linear()(step), 16);
   EXPECT_EQ(scaling::square_root()(step), 4);
   EXPECT_EQ(scaling::legw(100)(step), 1);

@@ -7,6 +7,7 @@
 #include <fstream>
 #include <sstream>
 
+#include "adam_rule.hpp"
 #include "awkward_trainers.hpp"
 #include "device_trainers.hpp"
 #include "fixture.hpp"
@@ -196,6 +197,32 @@ TEST_P(Torch, BuffersMoveOnceAStepByTheWholeBatchAndNotInASkippedStep) {
     EXPECT_EQ(huge.item<std::int64_t>(), kHuge + 3);
     EXPECT_EQ(mask[1].item<float>(), -INFINITY);
     EXPECT_TRUE(std::isnan(unset.item<float>()));
+  });
+}
+
+TEST_P(Torch, TheAdamRuleFollowsItsFormulasThroughAWrapper) {
+  finish(2, expect_adam_rule);
+}
+
+TEST_P(Torch, TheAdamRuleIsPlainAdamAtTheReferenceBatch) {
+  finish(1, [](Job& job) {
+    for (const std::string kind : kOptimizers) {
+      const auto hash_under = [&](const std::string& name, const ScalingRule& rule) {
+        torch::manual_seed(0);
+        Awkward net;
+        const auto optimizer = make_optimizer(kind, net, kRate);
+        TorchModel model(job, kind + name, net, *optimizer);
+        TorchDataset data(Rows(5 * kBatch).stacked());
+        DataLoader train(job, kind + name, data,
+                         {.batch_size = kBatch, .scaling = rule, .shuffle = false});
+        for (auto& step : train) {
+          const Tensor loss = torch::mse_loss(net.forward(step.batch().data), step.batch().target);
+          if (model.backward(step, loss)) model.update(step);
+        }
+        return hash_of(flatten(net));
+      };
+      EXPECT_EQ(hash_under(" scaled", scaling::adam()), hash_under(" plain", scaling::linear()));
+    }
   });
 }
 

@@ -150,7 +150,7 @@ inline void train_gan(Job& job, const std::string& kind, const MidBackward& mid_
                    {.batch_size = kBatch,
                     .max_local_batch_size = 6,
                     .reference_batch_size = 8,
-                    .scaling = scaling::adascale_sqrt()});
+                    .scaling = scaling::adam()});
   for ([[maybe_unused]] const int epoch : job.epochs(3)) {
     for (auto& step : train) {
       generator->parameters().front().requires_grad_(step.number() > 4);

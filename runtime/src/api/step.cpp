@@ -42,7 +42,7 @@ bool Step::reduce(std::span<Gradients* const> gradients) {
 }
 
 double Step::lr_factor() const {
-  return engine_->lr_factor();
+  return engine_->scaling().lr_factor;
 }
 
 double Step::gain() const {

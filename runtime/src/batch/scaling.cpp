@@ -11,6 +11,13 @@ ScalingRule adascale() {
   return [](const ScalingInput& step) { return step.gain; };
 }
 
+ScalingRule adam() {
+  return [](const ScalingInput& step) {
+    if (step.scales_moments != nullptr) *step.scales_moments = true;
+    return std::sqrt(step.gain);
+  };
+}
+
 ScalingRule adascale_sqrt() {
   return [](const ScalingInput& step) { return std::sqrt(step.gain); };
 }

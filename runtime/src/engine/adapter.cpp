@@ -34,6 +34,10 @@ std::uint64_t StepView::update_seed() const {
   return engine_->update_seed();
 }
 
+UpdateScaling StepView::scaling() const {
+  return engine_->scaling();
+}
+
 JobView::JobView(Job& job) : core_(&core_of(job)) {}
 
 ControlPlane& JobView::plane() const {

@@ -397,8 +397,11 @@ double StepEngine::gain() const {
   return limber::gain({noise_.grad_sqr(), noise_.grad_var(state_.reference_batch_size)}, scale());
 }
 
-double StepEngine::lr_factor() const {
-  return scaling_({.scale = scale(), .gain = gain(), .progress = progress_before_});
+UpdateScaling StepEngine::scaling() const {
+  bool scales_moments = false;
+  const ScalingInput input{scale(), gain(), progress_before_, &scales_moments};
+  const double lr_factor = scaling_(input);
+  return {lr_factor, scales_moments ? input.gain : 1};
 }
 
 }  // namespace limber

@@ -9,6 +9,7 @@
 #include "batch/batch_planner.hpp"
 #include "limber/collective/internal/reducer.hpp"
 #include "limber/runtime/gradients.hpp"
+#include "limber/runtime/internal/adapter.hpp"
 
 namespace limber {
 
@@ -59,7 +60,7 @@ class StepEngine {
   [[nodiscard]] std::uint64_t update_seed() const;
   [[nodiscard]] double weight() const { return weight_; }
   [[nodiscard]] double gain() const;
-  [[nodiscard]] double lr_factor() const;
+  [[nodiscard]] UpdateScaling scaling() const;
   void set_weight(double weight);
   bool reduce(std::span<Gradients* const> gradients);
   void commit();

@@ -16,6 +16,7 @@ struct SecondMoment {
   at::Tensor parameter;
   at::Tensor values;  ///< Dense, in the parameter's layout, as its gradient is.
   std::int64_t updates = 0;
+  double surplus = 0;  ///< What their gains add to the updates, as the power of `decay`.
   double decay = 0;
   double epsilon = 0;
 };

@@ -1,6 +1,5 @@
 #include "saved_state.hpp"
 
-#include <c10/util/ScopeExit.h>
 #include <torch/nn/module.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
@@ -19,6 +18,8 @@ namespace {
 namespace optim = torch::optim;
 
 constexpr std::uint32_t kFormat = 1;
+// Of an optimizer whose parameters' states each end in their surplus of gain.
+constexpr std::uint32_t kFormatWithSurplus = 2;
 
 template <class T>
 T read(cereal::BinaryInputArchive& archive) {
@@ -27,10 +28,12 @@ T read(cereal::BinaryInputArchive& archive) {
   return value;
 }
 
-void expect_format(cereal::BinaryInputArchive& archive) {
-  if (const auto format = read<std::uint32_t>(archive); format != kFormat) {
-    throw Error(fmt::format("its format is {}, but this version reads {}", format, kFormat));
+std::uint32_t read_format(cereal::BinaryInputArchive& archive, std::uint32_t newest) {
+  const auto format = read<std::uint32_t>(archive);
+  if (format < kFormat || format > newest) {
+    throw Error(fmt::format("its format is {}, but this version reads up to {}", format, newest));
   }
+  return format;
 }
 
 void expect_same(const std::string& saved, const std::string& present) {
@@ -101,13 +104,6 @@ auto with_kind_of(optim::Optimizer& optimizer, const Action& action) {
   if (dynamic_cast<optim::RMSprop*>(&optimizer) != nullptr) return action(RmsPropKind());
   throw UsageError(fmt::format("the optimizer is a {}, but must be SGD, Adam, AdamW or RMSprop",
                                c10::demangle(typeid(optimizer).name())));
-}
-
-template <class Kind>
-typename Kind::State* state_of(optim::Optimizer& optimizer, const at::Tensor& parameter) {
-  const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
-  return found == optimizer.state().end() ? nullptr
-                                          : static_cast<typename Kind::State*>(found->second.get());
 }
 
 struct FieldWriter {
@@ -190,7 +186,7 @@ void ModuleState::save(std::ostream& out) const {
 
 void ModuleState::load(std::istream& in) {
   cereal::BinaryInputArchive archive(in);
-  expect_format(archive);
+  read_format(archive, kFormat);
   const auto named = tensors();
   expect_same(fmt::format("{} tensors", read<std::uint64_t>(archive)),
               fmt::format("{} tensors", named.size()));
@@ -222,17 +218,11 @@ void OptimizerState::clear_gradients() const {
   }
 }
 
-void OptimizerState::step(double lr_factor, bool fuse) const {
-  std::vector<optim::OptimizerParamGroup>& groups = optimizer_.param_groups();
-  std::vector<double> rates;
-  for (optim::OptimizerParamGroup& group : groups) {
-    group.options().set_lr(lr_factor * rates.emplace_back(group.options().get_lr()));
-  }
-  const auto put_back = c10::make_scope_exit([&] {
-    for (std::size_t at = 0; at < rates.size(); ++at) groups[at].options().set_lr(rates[at]);
-  });
+void OptimizerState::step(UpdateScaling scaling, bool fuse) {
   const PlainArithmetic plain;
-  if (!fuse || !try_fused_step(optimizer_)) optimizer_.step();
+  moment_scaling_.step(optimizer_, scaling, [&] {
+    if (!fuse || !try_fused_step(optimizer_)) optimizer_.step();
+  });
 }
 
 bool OptimizerState::has_second_moment() const {
@@ -245,9 +235,11 @@ std::vector<SecondMoment> OptimizerState::second_moments() const {
     if constexpr (!std::same_as<Kind, SgdKind>) {
       for (optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
         for (const at::Tensor& parameter : group.params()) {
-          auto* state = state_of<Kind>(optimizer_, parameter);
+          auto* state = find_state<typename Kind::State>(optimizer_, parameter);
           if (state == nullptr) continue;
-          moments.emplace_back(Kind::moment(*state, group.options())).parameter = parameter;
+          SecondMoment& moment = moments.emplace_back(Kind::moment(*state, group.options()));
+          moment.parameter = parameter;
+          moment.surplus = moment_scaling_.surplus(parameter);
         }
       }
     }
@@ -267,16 +259,18 @@ std::string OptimizerState::outline() const {
 void OptimizerState::save(std::ostream& out) const {
   cereal::BinaryOutputArchive archive(out);
   const std::uint64_t count = scheduler_ == nullptr ? 0 : SchedulerAccess::count(*scheduler_);
-  archive(kFormat, outline(), count);
+  const bool has_surplus = moment_scaling_.has_surplus();
+  archive(has_surplus ? kFormatWithSurplus : kFormat, outline(), count);
   with_kind_of(optimizer_, [&]<class Kind>(Kind /*kind*/) {
     const FieldWriter write{job_, archive, out};
     for (const optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
       archive(group.options().get_lr());
       for (const at::Tensor& parameter : group.params()) {
-        auto* state = state_of<Kind>(optimizer_, parameter);
+        auto* state = find_state<typename Kind::State>(optimizer_, parameter);
         archive(state != nullptr);
         if (state == nullptr) continue;
         std::apply([&](auto&... fields) { (write(fields), ...); }, Kind::fields(*state));
+        if (has_surplus) archive(moment_scaling_.surplus(parameter));
       }
     }
   });
@@ -284,11 +278,12 @@ void OptimizerState::save(std::ostream& out) const {
 
 void OptimizerState::load(std::istream& in) {
   cereal::BinaryInputArchive archive(in);
-  expect_format(archive);
+  const bool has_surplus = read_format(archive, kFormatWithSurplus) == kFormatWithSurplus;
   expect_same(read<std::string>(archive), outline());
   const auto count = static_cast<unsigned>(read<std::uint64_t>(archive));
   if (scheduler_ != nullptr) SchedulerAccess::count(*scheduler_) = count;
   optimizer_.state().clear();
+  moment_scaling_ = {};
   with_kind_of(optimizer_, [&]<class Kind>(Kind /*kind*/) {
     for (optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
       group.options().set_lr(read<double>(archive));
@@ -297,6 +292,7 @@ void OptimizerState::load(std::istream& in) {
         auto state = std::make_unique<typename Kind::State>();
         const FieldReader fill{job_, archive, in, parameter};
         std::apply([&](auto&... fields) { (fill(fields), ...); }, Kind::fields(*state));
+        if (has_surplus) moment_scaling_.set_surplus(parameter, read<double>(archive));
         optimizer_.state()[parameter.unsafeGetTensorImpl()] = std::move(state);
       }
     }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "limber/torch.hpp"
+#include "moment_scaling.hpp"
 #include "preconditioner.hpp"
 
 namespace limber {
@@ -45,9 +46,8 @@ class OptimizerState {
   /// Those that require a gradient now, each once.
   [[nodiscard]] std::vector<at::Tensor> trainable() const;
   void clear_gradients() const;
-  /// Steps the optimizer with its learning rates multiplied, and puts them back. `fuse` lets the
-  /// result differ from LibTorch's own by rounding.
-  void step(double lr_factor, bool fuse) const;
+  /// `fuse` lets the result differ from LibTorch's own by rounding.
+  void step(UpdateScaling scaling, bool fuse);
 
   [[nodiscard]] bool has_second_moment() const;
   /// Of the parameters that have been updated.
@@ -62,6 +62,7 @@ class OptimizerState {
   Job& job_;
   torch::optim::Optimizer& optimizer_;
   torch::optim::LRScheduler* scheduler_;
+  MomentScaling moment_scaling_;
 };
 
 }  // namespace limber

@@ -8,6 +8,8 @@ struct ScalingInput {
   double scale = 1;     ///< This step's global batch ÷ the reference batch.
   double gain = 1;      ///< The steps at the reference batch that this step is worth.
   double progress = 0;  ///< The sum of the gains of all earlier steps.
+  /// Where `scaling::adam()` leaves its mark. A rule that wraps another passes its input on.
+  bool* scales_moments = nullptr;
 };
 
 /// Gives the factor for a learning rate that was tuned at the reference batch size.
@@ -17,7 +19,10 @@ namespace scaling {
 
 /// The gain. For SGD, with or without momentum.
 ScalingRule adascale();
-/// The gain's square root. For Adam and RMSprop.
+/// For Adam, AdamW and RMSprop: the gain's square root, and each beta to the power of the gain.
+/// `TorchModel::update` does both; an optimizer of your own takes the power from `step.gain()`.
+ScalingRule adam();
+/// The gain's square root alone.
 ScalingRule adascale_sqrt();
 /// The scale.
 ScalingRule linear();

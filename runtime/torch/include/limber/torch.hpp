@@ -69,7 +69,8 @@ class TorchModel {
     return reduce_together(step, std::array{this, &more...});
   }
 
-  /// `optimizer.step()`, with each learning rate multiplied by `step.lr_factor()` meanwhile.
+  /// `optimizer.step()`, with each learning rate multiplied by `step.lr_factor()` meanwhile. Under
+  /// `scaling::adam()` it also scales the betas and the decoupled weight decay.
   void update(const Step& step);
 
  private:

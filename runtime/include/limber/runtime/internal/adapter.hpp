@@ -25,6 +25,12 @@ enum class Phase {
   kUpdating,      ///< It may be half updated.
 };
 
+/// What the loader's ScalingRule asks of a step's update.
+struct UpdateScaling {
+  double lr_factor = 1;
+  double moment_gain = 1;  ///< The power that an optimizer's betas are raised to.
+};
+
 /// Follows a loader's current micro-batch.
 class StepView {
  public:
@@ -39,6 +45,7 @@ class StepView {
   [[nodiscard]] std::uint64_t seed() const;
   /// For what the step's update draws, which must be the same on all ranks.
   [[nodiscard]] std::uint64_t update_seed() const;
+  [[nodiscard]] UpdateScaling scaling() const;
 
  private:
   const StepEngine* engine_;
