@@ -69,7 +69,7 @@ class Simulation {
           profiler.commit(last ? StepKind::kOptimizer : StepKind::kAccumulation, now_);
       }
       loader_.noise = {world.grad_sqr, world.noise_scale, 1, (step_ + 1) / world.noise_period};
-      controller_->observe(split, now_);
+      controller_->observe(split, std::nullopt, now_);
       apply(controller_->take_decision());
     }
   }

@@ -54,7 +54,8 @@ std::optional<Decision> BatchController::decide_now(Split current) {
   return think(saved);
 }
 
-void BatchController::observe(Split current, Clock::time_point now) {
+void BatchController::observe(Split current, std::optional<double> /*seconds*/,
+                              Clock::time_point now) {
   if (current != current_) {
     current_ = current;
     change_pending_ = false;

@@ -23,7 +23,7 @@ class BatchController {
   std::optional<Decision> decide_now(Split current);
 
   /// After each optimizer step. Cheap.
-  void observe(Split current, Clock::time_point now);
+  void observe(Split current, std::optional<double> seconds, Clock::time_point now);
 
   /// A decision that is ready, once. None follows until observe() has seen it in effect.
   std::optional<Decision> take_decision();

@@ -1,5 +1,6 @@
 #include "batch/batch_planner.hpp"
 
+#include "batch/noise.hpp"
 #include "common/agreement.hpp"
 
 namespace limber {
@@ -7,13 +8,6 @@ namespace {
 
 // Lets the prefetchers finish what they have begun.
 constexpr std::int64_t kNoticeSteps = 2;
-
-// How often a step of one micro-batch is halved to measure the noise: often while the estimate is
-// young, less when the gain depends on it, and seldom when it is only reported.
-constexpr std::int64_t kYoungSteps = 256;
-constexpr std::int64_t kYoungInterval = 4;
-constexpr std::int64_t kUsedInterval = 8;
-constexpr std::int64_t kReportedInterval = 64;
 
 }  // namespace
 
@@ -80,9 +74,9 @@ StepLayout BatchPlanner::layout(std::int64_t steps_done, std::int64_t available)
 }
 
 std::int64_t BatchPlanner::halving_interval(std::int64_t steps_done) const {
-  if (!adaptive_ && state_.initial_batch_size <= state_.reference_batch_size)
-    return kReportedInterval;
-  return steps_done < kYoungSteps ? kYoungInterval : kUsedInterval;
+  const bool scaled = state_.initial_batch_size > state_.reference_batch_size;
+  const NoiseUse use = scaled ? NoiseUse::kGain : NoiseUse::kReport;
+  return whole_steps_per_halving(adaptive_ ? NoiseUse::kAdaptation : use, steps_done);
 }
 
 std::int64_t BatchPlanner::noise_interval() const {
@@ -123,8 +117,8 @@ bool BatchPlanner::apply_announced() {
   return due;
 }
 
-void BatchPlanner::observe(Clock::time_point now) {
-  if (controller_) controller_->observe(current_, now);
+void BatchPlanner::observe(std::optional<double> seconds, Clock::time_point now) {
+  if (controller_) controller_->observe(current_, seconds, now);
 }
 
 }  // namespace limber

@@ -37,8 +37,8 @@ class BatchPlanner {
   void announce(Split split);
   /// Before each step. Returns whether the plan has just changed.
   bool apply_announced();
-  /// After each step.
-  void observe(Clock::time_point now);
+  /// After each step, with the seconds since the one before unless it was cold, short or disturbed.
+  void observe(std::optional<double> seconds, Clock::time_point now);
 
  private:
   Split choose_first(std::optional<std::int64_t> cap);

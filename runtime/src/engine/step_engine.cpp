@@ -74,6 +74,7 @@ bool StepEngine::open_pass() {
     } else if (core_.replay.reach(end_of_pass())) {
       mark_end_of_pass();
     }
+    core_.timer.end_interval(Clock::now());
   }
   return !pass_replayed_;
 }
@@ -319,9 +320,11 @@ void StepEngine::commit() {
 
   enter(Stage::kCommitted);
   core_.marks.leave_step();
-  warmed_up_ = true;
+  const double interval = core_.timer.end_interval(now);
+  const bool ordinary = std::exchange(warmed_up_, true) && !core_.timer.disturbed() &&
+                        samples == planner_.current().batch_size;
   core_.stops.note_step_time(seconds_between(step_began_, now));
-  planner_.observe(now);
+  planner_.observe(ordinary ? std::optional(interval) : std::nullopt, now);
   core_.hints.observe(record.profile, state_, now);
   const bool shown = core_.telemetry.shows_progress(now) && core_.position.in_loop();
   core_.telemetry.end_step(state_, shown ? core_.position.fraction_done() : 0, now);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 
 #include "common/job_context.hpp"
 #include "telemetry/device_timer.hpp"
@@ -29,6 +30,12 @@ class StepTimer {
     if (!device_ || !device_->commit(kind, local_bsz)) profiler_.commit(kind, now);
   }
 
+  /// The seconds since the last call. Called at each pass's start and each step's end, it times a
+  /// step together with what the trainer does between steps.
+  double end_interval(Clock::time_point now) {
+    return seconds_between(std::exchange(interval_began_, now), now);
+  }
+
   /// Whether something that is not part of the step has run inside it.
   [[nodiscard]] bool disturbed() const { return disturbed_; }
   void set_disturbed(bool disturbed) { disturbed_ = disturbed; }
@@ -41,6 +48,7 @@ class StepTimer {
   const JobContext& job_;
   StepProfiler profiler_;
   std::optional<DeviceTimer> device_;
+  Clock::time_point interval_began_;
   bool disturbed_ = false;
 };
 
