@@ -5,124 +5,12 @@
 #include <cmath>
 #include <random>
 
-#include "batch/batch_controller.hpp"
-#include "limber/metrics/step_profiler.hpp"
+#include "simulated_job.hpp"
 
 namespace limber::test {
 namespace {
 
 using testing::HasSubstr;
-
-struct World {
-  double fixed_seconds = 0.010;
-  double sample_seconds = 0.0001;
-  double sync_seconds = 0.005;
-  double wait_share = 0;      // of the last micro-batch's compute, spent waiting for other ranks
-  double noise_scale = 3000;  // in samples
-  double grad_sqr = 1;        // as estimated
-  double jitter = 0.03;
-  double chore_seconds = 0;  // for each step, but done all at once in every `chore_period`-th
-  int chore_period = 1;
-  int noise_period = 1;  // the steps for one estimate of the noise
-  bool timed = true;
-  double slowness = 1;       // of the whole machine
-  double cold_slowness = 1;  // of the first 30 steps at a larger size than ever before
-  int replicas = 2;
-  BatchLimits limits{32, 32, 65536};
-};
-
-class Simulation {
- public:
-  struct Change {
-    std::int64_t step;
-    std::int64_t from;
-    Decision decision;
-  };
-
-  explicit Simulation(World initial, std::uint32_t seed = 0) : world(initial), random_(seed) {
-    loader_.reference_batch_size = world.limits.reference_batch_size;
-    split =
-        split_under(world.limits.min_batch_size, world.replicas, world.limits.max_local_batch_size);
-    restart();
-  }
-
-  void restart() {
-    record_ = decode_job_record(encode_job_record(record_));
-    controller_.emplace(Allocation{1, world.replicas}, world.limits, record_, loader_, Logger(),
-                        std::launch::deferred);
-    split = split_under(split.batch_size, world.replicas, world.limits.max_local_batch_size);
-    apply(controller_->decide_now(split));
-  }
-
-  void run(int steps) {
-    StepProfiler profiler(record_.profile, 1, world.replicas);
-    for (int i = 0; i < steps; ++i, ++step_) {
-      for (std::int64_t micro = 1; micro <= split.micro_batches; ++micro) {
-        const bool last = micro == split.micro_batches;
-        const double jitter = std::exp(world.jitter * std::normal_distribution<>()(random_)) *
-                              world.slowness * (step_ < cold_until_ ? world.cold_slowness : 1);
-        profiler.start(split.local_bsz(world.replicas), now_);
-        profiler.add_sync_time(jitter * sync_time());
-        now_ += std::chrono::duration_cast<Clock::duration>(
-            Seconds(jitter * (compute_time(split) + (last ? sync_time() + chore_time() : 0))));
-        if (world.timed)
-          profiler.commit(last ? StepKind::kOptimizer : StepKind::kAccumulation, now_);
-      }
-      loader_.noise = {world.grad_sqr, world.noise_scale, 1, (step_ + 1) / world.noise_period};
-      controller_->observe(split, std::nullopt, now_);
-      apply(controller_->take_decision());
-    }
-  }
-
-  // The true goodput of the current batch, as a fraction of the best batch's.
-  [[nodiscard]] double quality() const {
-    double best = 0;
-    for (std::int64_t size = world.limits.min_batch_size; size <= world.limits.max_batch_size;
-         size += 2) {
-      best = std::max(
-          best, goodput(split_under(size, world.replicas, world.limits.max_local_batch_size)));
-    }
-    return goodput(split) / best;
-  }
-
-  World world;
-  Split split;
-  std::vector<Change> changes;
-
- private:
-  [[nodiscard]] double sync_time() const {
-    return world.replicas > 1 ? world.sync_seconds + world.wait_share * compute_time(split) : 0;
-  }
-  [[nodiscard]] double chore_time() const {
-    return step_ % world.chore_period == 0 ? world.chore_period * world.chore_seconds : 0;
-  }
-  [[nodiscard]] double compute_time(Split plan) const {
-    return world.fixed_seconds +
-           world.sample_seconds * static_cast<double>(plan.local_bsz(world.replicas));
-  }
-  [[nodiscard]] double goodput(Split plan) const {
-    const auto size = static_cast<double>(plan.batch_size);
-    return size / (size + world.noise_scale) /
-           (static_cast<double>(plan.micro_batches) * compute_time(plan) + sync_time() +
-            world.chore_seconds);
-  }
-  void apply(const std::optional<Decision>& decision) {
-    if (!decision) return;
-    changes.push_back({step_, split.batch_size, *decision});
-    split = decision->split;
-    cold_until_ = split.batch_size > largest_ ? step_ + 30 : 0;
-    largest_ = std::max(largest_, split.batch_size);
-  }
-
-  std::mt19937 random_;
-  Clock::time_point now_;
-  std::int64_t step_ = 0;
-  std::int64_t cold_until_ = 0;
-  std::int64_t largest_ = 0;
-  JobRecord record_;
-  LoaderRecord loader_;
-  std::optional<BatchController> controller_;
-};
 
 TEST(Controller, ClimbsToTheOptimumWithinAFewHundredStepsAtMostDoubling) {
   for (const double time_unit : {0.01, 1.0, 100.0}) {
@@ -151,14 +39,14 @@ TEST(Controller, HoldsStillOnAFlatOptimumDespiteTimingNoise) {
   }
 }
 
-TEST(Controller, ExploresAtMostTwiceWhenItStartsOnAFlatOptimum) {
+TEST(Controller, SoonStopsExploringWhenItStartsOnAFlatOptimum) {
   for (std::uint32_t seed = 0; seed < 10; ++seed) {
     World world{.fixed_seconds = 0.001, .sync_seconds = 0.001, .noise_scale = 2500};
     world.limits.min_batch_size = 256;
     Simulation job(world, seed);
     job.run(2000);
     ASSERT_FALSE(job.changes.empty());
-    EXPECT_LE(job.changes.size(), 4);
+    EXPECT_GT(job.share_of_hindsight(), 0.97);
     EXPECT_LT(job.changes.back().step, 200);
   }
 }
@@ -192,28 +80,59 @@ TEST(Controller, GivesASecondChanceToASizeWhoseFirstStepsWereSlow) {
 
 TEST(Controller, CorrectsTheSlowFirstStepsOfASizeThatItKeeps) {
   Simulation job({.cold_slowness = 1.5, .replicas = 1});
-  job.world.noise_period = 9;
   job.run(3000);
   EXPECT_GT(job.quality(), 0.95) << job.split.batch_size;
 }
 
-TEST(Controller, CountsWorkThatIsDoneInOnlySomeSteps) {
-  for (const int period : {2, 5, 10, 16}) {
-    Simulation job({.chore_seconds = 0.1, .chore_period = period});
-    job.run(2000);
-    EXPECT_GT(job.quality(), 0.94) << period << ": " << job.split.batch_size;
+TEST(Controller, CountsWorkThatIsDoneInOnlySomeStepsOrBetweenThem) {
+  for (const int period : {1, 2, 5, 18, 20, 50, 200}) {
+    for (const bool between : {false, true}) {
+      Simulation job({.chore_seconds = 0.3,
+                      .chore_period = period,
+                      .chore_between_steps = between,
+                      .replicas = 1 + period % 2});
+      job.run(700);
+      EXPECT_GT(job.quality(), 0.95) << period << ": " << job.split.batch_size;
+    }
   }
 }
 
-TEST(Controller, LearnsToIgnoreRecurringSlowSpells) {
-  Simulation job({});
-  for (int spell = 0; spell < 20; ++spell) {
-    if (spell == 10) job.changes.clear();
-    job.world.slowness = spell % 2 == 0 ? 1 : 2.5;
-    job.run(300);
+TEST(Controller, RemembersRareWorkThroughLaunchesTooShortToSeeItTwice) {
+  Simulation job({.chore_seconds = 0.3, .chore_period = 50});
+  for (int launch = 0; launch < 20; ++launch) {
+    job.run(43);
+    job.restart();
   }
-  EXPECT_LE(job.changes.size(), 4);
-  EXPECT_GT(job.quality(), 0.94);
+  EXPECT_GT(job.quality(), 0.95) << job.split.batch_size;
+}
+
+TEST(Controller, IgnoresAStallThatDoesNotRecur) {
+  Simulation job({});
+  job.run(300);
+  job.changes.clear();
+  job.stall(600);
+  job.run(300);
+  EXPECT_GT(job.quality(), 0.97) << job.split.batch_size;
+}
+
+TEST(Controller, MovesWithinThirtySlowStepsOnOneReplica) {
+  Simulation job({.fixed_seconds = 1, .replicas = 1});
+  job.run(30);
+  EXPECT_EQ(job.split.batch_size, 64);
+}
+
+TEST(Controller, LosesLittleToRecurringSlowSpells) {
+  constexpr int kSeeds = 8;
+  double share = 0;
+  for (std::uint32_t seed = 0; seed < kSeeds; ++seed) {
+    Simulation job({}, seed);
+    for (int spell = 0; spell < 20; ++spell) {
+      job.world.slowness = spell % 2 == 0 ? 1 : 2.5;
+      job.run(300);
+    }
+    share += job.share_of_hindsight() / kSeeds;
+  }
+  EXPECT_GT(share, 0.95);
 }
 
 TEST(Controller, TimesASizeAgainOnlyWithinTheCapAndAFactorOfTwo) {

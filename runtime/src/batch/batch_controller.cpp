@@ -1,15 +1,18 @@
 #include "batch/batch_controller.hpp"
 
 #include <algorithm>
-#include <cmath>
+#include <ranges>
 
+#include "batch/irregular_time.hpp"
+#include "batch/noise.hpp"
 #include "limber/base/error.hpp"
 #include "limber/fit/fit.hpp"
 
 namespace limber {
 namespace {
 
-constexpr std::int64_t kEnoughNoiseObservations = 8;
+// The noise is measured better at a larger batch, so a wrong estimate does not climb far.
+constexpr std::int64_t kFreshNoiseObservations = 4;
 // Padded or short steps are never timed; after this many steps without a lap, the rest must do.
 constexpr std::int64_t kPatienceSteps = 64;
 
@@ -18,17 +21,20 @@ constexpr Seconds kMinPause{0.02};
 constexpr Seconds kMaxPause{30};
 constexpr double kPauseFraction = 0.2;
 
-// A fit costs milliseconds; it is worth redoing when a row is new, has doubled or has moved by 1%.
+constexpr double kNewsworthyChange = 1.03;
+
+// A fit costs milliseconds; it is worth redoing when a row is new, or has moved against another.
 bool has_news(const ProfileTable& profile, const ProfileTable& fitted_on) {
-  if (profile.size() != fitted_on.size()) return true;
-  return std::ranges::any_of(profile, [&](const auto& entry) {
-    const auto before = fitted_on.find(entry.first);
-    if (before == fitted_on.end()) return true;
-    const ProfileRow& old = before->second;
-    const ProfileRow& row = entry.second;
-    const double change = mean_step(row) / mean_step(old);
-    return row.optim_count > 2 * old.optim_count || std::abs(change - 1) > 0.01;
-  });
+  if (!std::ranges::equal(std::views::keys(profile), std::views::keys(fitted_on))) return true;
+  std::vector<double> changes;
+  for (const auto& [key, row] : profile)
+    changes.push_back(mean_step(row) / mean_step(fitted_on.at(key)));
+  const auto [least, most] = std::ranges::minmax(changes);
+  return most > kNewsworthyChange * least;
+}
+
+bool is_ready(const std::future<std::optional<Decision>>& thought) {
+  return thought.wait_for(Seconds(0)) != std::future_status::timeout;
 }
 
 }  // namespace
@@ -40,10 +46,10 @@ BatchController::BatchController(Allocation allocation, BatchLimits limits, JobR
       loader_(loader),
       log_(std::move(log)),
       launch_(launch),
-      timings_(record.profile, record.steadied_rows, allocation) {}
+      costs_(record, allocation) {}
 
 std::optional<Decision> BatchController::decide_now(Split current) {
-  if (loader_.noise.observations < kEnoughNoiseObservations) return std::nullopt;
+  if (loader_.noise.observations < kFirstNoiseObservations) return std::nullopt;
   const Situation saved = situation(current);
   // A size that the last launch chose is measured first, or short launches would keep doubling it.
   const bool ran_here = std::ranges::any_of(saved.profile, [this](const auto& row) {
@@ -54,8 +60,7 @@ std::optional<Decision> BatchController::decide_now(Split current) {
   return think(saved);
 }
 
-void BatchController::observe(Split current, std::optional<double> /*seconds*/,
-                              Clock::time_point now) {
+void BatchController::observe(Split current, std::optional<double> seconds, Clock::time_point now) {
   if (current != current_) {
     current_ = current;
     change_pending_ = false;
@@ -64,7 +69,9 @@ void BatchController::observe(Split current, std::optional<double> /*seconds*/,
     changed_at_ = thought_at_ = now;
   }
   ++steps_at_current_;
-  timings_.observe(current.local_bsz(allocation_.num_replicas));
+  // A thought may take the trainer's core.
+  const bool thinking = thought_.valid() && !is_ready(thought_);
+  costs_.observe(current, thinking ? std::nullopt : seconds);
   if (change_pending_ || thought_.valid()) return;
   const Seconds pause =
       std::clamp<Seconds>((now - changed_at_) * kPauseFraction, kMinPause, kMaxPause);
@@ -74,21 +81,19 @@ void BatchController::observe(Split current, std::optional<double> /*seconds*/,
 }
 
 std::optional<Decision> BatchController::take_decision() {
-  if (!thought_.valid() || thought_.wait_for(Seconds(0)) == std::future_status::timeout) {
-    return std::nullopt;
-  }
+  if (!thought_.valid() || !is_ready(thought_)) return std::nullopt;
   std::optional<Decision> decision = thought_.get();
   change_pending_ = decision.has_value();
   return decision;
 }
 
 Situation BatchController::situation(Split current) {
-  return {.profile = timings_.steady(),
+  return {.profile = costs_.steady(),
           .allocation = allocation_,
           .limits = limits_,
           .noise = {loader_.grad_sqr(), loader_.grad_var()},
           .current = current,
-          .doubts = timings_.doubts()};
+          .doubts = costs_.doubts()};
 }
 
 ProfileKey BatchController::key_of(Split split) const {
@@ -97,8 +102,9 @@ ProfileKey BatchController::key_of(Split split) const {
 }
 
 bool BatchController::has_evidence() const {
-  return loader_.noise.observations - observations_at_change_ >= kEnoughNoiseObservations &&
-         (timings_.has_lap() || steps_at_current_ >= kPatienceSteps);
+  return loader_.noise.observations >=
+             std::max(kFirstNoiseObservations, observations_at_change_ + kFreshNoiseObservations) &&
+         (costs_.has_lap() || steps_at_current_ >= kPatienceSteps);
 }
 
 std::optional<Decision> BatchController::think(const Situation& situation) {

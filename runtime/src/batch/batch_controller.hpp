@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "batch/batch_policy.hpp"
-#include "batch/paired_timings.hpp"
+#include "batch/step_costs.hpp"
 #include "limber/base/internal/logger.hpp"
 #include "limber/base/internal/time.hpp"
 #include "limber/runtime/internal/job_record.hpp"
@@ -22,7 +22,7 @@ class BatchController {
   /// Decides at once from the saved profile, after a restart.
   std::optional<Decision> decide_now(Split current);
 
-  /// After each optimizer step. Cheap.
+  /// After each optimizer step, with the seconds since the one before. Cheap.
   void observe(Split current, std::optional<double> seconds, Clock::time_point now);
 
   /// A decision that is ready, once. None follows until observe() has seen it in effect.
@@ -41,7 +41,7 @@ class BatchController {
   Logger log_;
   std::launch launch_;
 
-  PairedTimings timings_;
+  StepCosts costs_;
   Split current_;
   bool change_pending_ = false;
   std::int64_t steps_at_current_ = 0;

@@ -9,7 +9,9 @@
 namespace limber {
 namespace {
 
-constexpr double kMinGain = 0.05;
+constexpr double kMinGain = 0.01;
+// What a size must be able to gain to be tried, though the model does not favour it.
+constexpr double kMinHope = 0.05;
 constexpr std::int64_t kMaxGrowth = 2;
 
 // Local batches are 2^k or 3·2^k where the limits allow: kernels like them, and the profile then
@@ -109,7 +111,7 @@ class Policy {
   [[nodiscard]] std::optional<Decision> explore_blindly() const {
     const Split smaller = fitted_to(reach_, now_.current.batch_size / kMaxGrowth);
     for (const Split split : {doubled(), smaller}) {
-      if (plausible_gains(split).second < kMinGain) continue;
+      if (plausible_gains(split).second < kMinHope) continue;
       // With the local batch at its cap there is no second size to measure, and none is needed.
       if (!measured_.contains(split.local_bsz(replicas_))) {
         return Decision{split, "to measure a second size", gain_of(split)};
@@ -128,14 +130,14 @@ class Policy {
     const double optimism = model_.optim_step_time(now_.allocation, local) /
                             model_.optim_step_interval(now_.allocation, local).low;
     const double predicted = gain_of(larger);
-    if (predicted < 0 || (1 + predicted) * optimism - 1 < kMinGain) return std::nullopt;
+    if (predicted < 0 || (1 + predicted) * optimism - 1 < kMinHope) return std::nullopt;
     return Decision{larger, "to measure a size that the model is unsure of", predicted};
   }
 
   // The neighbour that would gain the most, if it was timed in a slow moment.
   [[nodiscard]] std::optional<Decision> measure_again() const {
     std::optional<Decision> decision;
-    double best_hope = kMinGain;
+    double best_hope = kMinHope;
     for (const auto& [local, doubt] : now_.doubts) {
       const Split split = fitted_to(reach_, local * replicas_);
       if (split.local_bsz(replicas_) != local) continue;

@@ -29,7 +29,7 @@ struct Decision {
 };
 
 /// The next batch, or nothing to hold still. It at most doubles the batch, measures sizes that
-/// are in doubt, and ignores gains under 5%.
+/// are in doubt, and ignores gains under 1%.
 std::optional<Decision> decide(const Situation& situation, const ThroughputModel& model);
 
 }  // namespace limber

@@ -46,6 +46,7 @@ std::string encode_job_record(const JobRecord& record) {
   nlohmann::json json = record;
   json["profile"] = profile_to_json(record.profile);
   json["steadied_rows"] = profile_to_json(record.steadied_rows);
+  json["irregular_rows"] = profile_to_json(record.irregular_rows);
   return json.dump(1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
@@ -55,6 +56,7 @@ JobRecord decode_job_record(std::string_view json) {
     auto record = parsed.get<JobRecord>();
     record.profile = profile_from_json(parsed.at("profile"));
     record.steadied_rows = profile_from_json(parsed.value("steadied_rows", nlohmann::json()));
+    record.irregular_rows = profile_from_json(parsed.value("irregular_rows", nlohmann::json()));
     return record;
   } catch (const nlohmann::json::exception& error) {
     throw Error(fmt::format("state \"{}\" is malformed: {}", kJobRecordState, error.what()));

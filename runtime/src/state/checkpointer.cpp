@@ -145,7 +145,9 @@ std::string Checkpointer::encode_position() const {
 }
 
 std::string Checkpointer::encode_profile() const {
-  return encode_job_record({.profile = record_.profile, .steadied_rows = record_.steadied_rows});
+  return encode_job_record({.profile = record_.profile,
+                            .steadied_rows = record_.steadied_rows,
+                            .irregular_rows = record_.irregular_rows});
 }
 
 void Checkpointer::label(Snapshot& snapshot, const std::string& loss) {
@@ -155,6 +157,7 @@ void Checkpointer::label(Snapshot& snapshot, const std::string& loss) {
     JobRecord timings = decode_job_record(rank_0_profile_);
     record.profile = std::move(timings.profile);
     record.steadied_rows = std::move(timings.steadied_rows);
+    record.irregular_rows = std::move(timings.irregular_rows);
   }
   snapshot.step = record.step;
   snapshot.epoch = record.epoch;

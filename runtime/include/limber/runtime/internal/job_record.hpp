@@ -74,6 +74,8 @@ struct JobRecord {
   ProfileTable profile;
   /// The batch controller's corrections to the profile for drift. An empty row is one to ignore.
   ProfileTable steadied_rows;
+  /// The time that those rows leave out, as it came in bursts or between steps.
+  ProfileTable irregular_rows;
 };
 
 /// The name of the checkpoint state that holds the JobRecord, as JSON.
