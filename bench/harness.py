@@ -12,19 +12,21 @@ from statistics import median
 BIN = Path(sys.argv[1])
 TINY = "--tiny" in sys.argv[2:]
 STOPPED = 143
-# A run that ends further below fixed 32 than this has not done the same training.
-ACCURACY_TOLERANCE = 0.005
 
 Figures = dict[str, float]
 
 
 @contextmanager
 def job(
-    replicas: int, program: str, *arguments: object, options: Sequence[object] = ()
+    replicas: int,
+    program: str,
+    *arguments: object,
+    options: Sequence[object] = (),
+    directory: Path | None = None,
 ) -> Iterator[subprocess.Popen[str]]:
-    """Starts a program under `limber run`, in a fresh job directory."""
-    with tempfile.TemporaryDirectory(prefix="limber-bench-") as directory:
-        command = [BIN / "limber", "run", "-n", replicas, "--dir", directory, *options]
+    """Starts a program under `limber run`, by default in a fresh job directory."""
+    with tempfile.TemporaryDirectory(prefix="limber-bench-") as fresh:
+        command = [BIN / "limber", "run", "-n", replicas, "--dir", directory or fresh, *options]
         with subprocess.Popen(
             [str(word) for word in (*command, "--", BIN / program, *arguments)],
             stdout=subprocess.PIPE,
@@ -72,18 +74,6 @@ def print_table(*rows: Sequence[object]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)))
-
-
-def print_trainings(sides: dict[str, list[Figures]]) -> None:
-    columns = ["train_seconds", "accuracy", "steps", "samples", "batch_size"]
-
-    def row(runs: list[Figures]) -> list[float]:
-        middle = medians(runs)
-        seconds = [run["train_seconds"] for run in runs]
-        return [*(middle[c] for c in columns), len(runs), min(seconds), max(seconds)]
-
-    heading = ["", *columns, "runs", "fastest", "slowest"]
-    print_table(heading, *([name, *row(runs)] for name, runs in sides.items()))
 
 
 def print_ratio(ratio: float) -> None:
