@@ -116,11 +116,13 @@ void Adam::update(std::span<float> weights, std::span<const float> gradient, dou
   const auto beta1 = static_cast<float>(std::pow(kBeta1, gain));
   const auto beta2 = static_cast<float>(std::pow(kBeta2, gain));
   const double summed_gain = progress + gain;
-  const auto rate = static_cast<float>(learning_rate * std::sqrt(1 - std::pow(kBeta2, summed_gain)) /
-                                       (1 - std::pow(kBeta1, summed_gain)));
+  const double unbiased =
+      std::sqrt(1 - std::pow(kBeta2, summed_gain)) / (1 - std::pow(kBeta1, summed_gain));
+  const auto rate = static_cast<float>(learning_rate * std::sqrt(gain) * unbiased);
+  const auto to_reference = static_cast<float>(gain);
   for (std::size_t i = 0; i < weights.size(); ++i) {
     mean_[i] = std::lerp(gradient[i], mean_[i], beta1);
-    square_[i] = std::lerp(gradient[i] * gradient[i], square_[i], beta2);
+    square_[i] = std::lerp(to_reference * gradient[i] * gradient[i], square_[i], beta2);
     weights[i] -= rate * mean_[i] / (std::sqrt(square_[i]) + kEpsilon);
   }
 }

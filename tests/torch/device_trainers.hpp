@@ -57,15 +57,17 @@ inline void expect_side_stream_results(Job& job) {
   EXPECT_GT(distance(flatten(*make()), flatten(*plain)), 0.01);
 }
 
-/// The names of the operations that `action` calls, one to a line.
+/// The names of the operations that `action` itself calls, one to a line.
 inline std::string operations_of(const std::function<void()>& action) {
   static std::string names;
+  static int depth = 0;
   names.clear();
   const auto handle = at::addThreadLocalCallback(at::RecordFunctionCallback(
       [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
-        names += fmt::format("{}\n", call.name());
+        if (depth++ == 0) names += fmt::format("{}\n", call.name());
         return nullptr;
-      }));
+      },
+      [](const at::RecordFunction& /*call*/, at::ObserverContext* /*context*/) { --depth; }));
   action();
   at::removeCallback(handle);
   return names;

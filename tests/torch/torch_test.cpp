@@ -226,6 +226,27 @@ TEST_P(Torch, TheAdamRuleIsPlainAdamAtTheReferenceBatch) {
   });
 }
 
+TEST_P(Torch, TheAdamRuleTakesOverMomentsThatItDidNotMake) {
+  finish(1, expect_no_jump_on_taking_up_the_rule);
+}
+
+TEST_F(TorchCpu, TheAdamRuleResumesACheckpointFromBeforeIt) {
+  const auto going_on = [](Job& job) { train_into_the_rule(job, false); };
+  const auto stopping = [](Job& job) { train_into_the_rule(job, true); };
+  const std::string unbroken = finish(1, going_on);
+  ASSERT_TRUE(start(1, stopping).all_exit_with(exit_code::kStopped));
+  EXPECT_LT(saved().step, FixedGradients::kSteps / 2);
+  EXPECT_EQ(finish(1, going_on), unbroken);
+}
+
+TEST_P(Torch, TheAdamRuleCorrectsThePreconditionersBias) {
+  finish(1, expect_a_gain_that_ignores_the_moments_bias);
+}
+
+TEST_P(Torch, TheAdamRuleLeavesACenteredRmspropItsVariance) {
+  finish(1, expect_bounded_steps_of_a_forgetful_rmsprop);
+}
+
 // Adam takes the same steps whatever a layer's gradient is multiplied by.
 TEST_P(Torch, NoiseIsMeasuredAsAdamSeesIt) {
   const std::string shared = finish(2, [](Job& job) {
@@ -339,6 +360,10 @@ TEST_P(TorchGpu, UpdatesAllParametersAtOnceAsLibTorchDoesInTurn) {
   finish(1, expect_fused_updates);
 }
 
+TEST_P(TorchGpu, TheAdamRuleStaysOnTheDevice) {
+  finish(1, expect_the_rule_to_stay_on_the_device);
+}
+
 TEST_P(TorchGpu, TrainsParametersOfBfloat16BesideFloats) {
   finish(2, expect_mixed_types_to_learn);
 }
@@ -393,6 +418,32 @@ TEST_F(TorchCpu, BothLoopsOfTheManualLearn) {
       // From about 3.
       EXPECT_LT(torch::mse_loss(net->forward(rows.inputs), rows.targets).item<double>(), 0.05);
     }
+  });
+}
+
+TEST_F(TorchCpu, TheManualsLoopForAdamLearnsInFewerSteps) {
+  finish(2, [](Job& job) {
+    Rows rows(2048);
+    TorchDataset data(rows.stacked());
+    nn::Linear net(kFeatures, 2);
+
+    torch::optim::AdamW adamw(net->parameters());
+    limber::TorchModel model(job, "net", *net, adamw);
+    limber::DataLoader loader(
+        job, "train", data,
+        {.batch_size = 256, .reference_batch_size = 16, .scaling = limber::scaling::adam()});
+
+    for ([[maybe_unused]] const int epoch : job.effective_epochs(4)) {
+      for (auto& step : loader) {
+        const auto loss = torch::mse_loss(net->forward(step.batch().data), step.batch().target);
+        if (!model.backward(step, loss)) continue;
+        adamw.param_groups()[0].options().set_lr(0.03 * (1 - job.fraction_done()));
+        model.update(step);
+      }
+    }
+
+    EXPECT_LT(torch::mse_loss(net(rows.inputs), rows.targets).item<double>(), 0.05);
+    EXPECT_LT(job.steps(), 4 * 2048 / 16);
   });
 }
 

@@ -6,7 +6,9 @@
 #include <torch/optim/adamw.h>
 #include <torch/optim/rmsprop.h>
 
+#include <algorithm>
 #include <cmath>
+#include <limits>
 #include <map>
 
 namespace limber {
@@ -14,88 +16,111 @@ namespace {
 
 namespace optim = torch::optim;
 using Groups = std::vector<optim::OptimizerParamGroup>;
+using Tensors = std::vector<at::Tensor>;
 
-// Of one parameter, with the coming update.
-struct History {
-  double updates = 0;
-  double summed_gain = 0;
+// Parameters of one group whose histories agree, so that one set of options updates them all.
+struct Cohort {
+  std::int64_t updates = 0;  // with the coming one
+  MomentHistory history;
 
-  friend auto operator<=>(const History&, const History&) = default;
+  friend auto operator<=>(const Cohort&, const Cohort&) = default;
 };
 
-// LibTorch corrects a moment's bias as if every update had used this one's beta. The rate and
-// epsilon make up the difference.
+// How an optimizer's own step comes to follow the rule, for one cohort.
 template <class Options>
-Options adam_options(Options options, UpdateScaling scaling, History history) {
-  const double gain = scaling.moment_gain;
-  const auto [beta1, beta2] = options.betas();
-  const auto miscorrection = [&](double beta) {
-    return (1 - std::pow(beta, gain * history.updates)) / (1 - std::pow(beta, history.summed_gain));
-  };
-  const double rate = options.lr() * scaling.lr_factor;
-  options.betas({std::pow(beta1, gain), std::pow(beta2, gain)});
-  options.lr(rate * miscorrection(beta1) / std::sqrt(miscorrection(beta2)));
-  options.eps(options.eps() / std::sqrt(miscorrection(beta2)));
-  if (std::same_as<Options, optim::AdamWOptions> && rate > 0) {
-    const double reference_decay = std::min(1.0, rate / std::sqrt(gain) * options.weight_decay());
-    options.weight_decay(-std::expm1(gain * std::log1p(-reference_decay)) / options.lr());
-  }
-  return options;
-}
+struct Plan {
+  Options options;
+  double scale = 1;  // of the second moment, afterwards
+  // For the one field of the state that no option can put right.
+  double factor_before = 1;
+  double factor_after = 1;
+};
 
-template <class Options, class State>
-Groups adam_groups(optim::Optimizer& optimizer, UpdateScaling scaling, const MomentScaling& past) {
-  Groups groups;
-  for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
-    std::map<History, std::vector<at::Tensor>> alike;
-    for (const at::Tensor& parameter : group.params()) {
-      const State* state = find_state<State>(optimizer, parameter);
-      const double updates = state == nullptr ? 0 : static_cast<double>(state->step());
-      const double summed_gain = updates + past.surplus(parameter) + scaling.moment_gain;
-      alike[{updates + 1, summed_gain}].push_back(parameter);
+// The rule wants v = decay·v + (1 − decay)·gain·g², but an optimizer's two weights sum to 1.
+// Keeping the excess in the scale spares a pass over v.
+struct SquareUpdate {
+  SquareUpdate(double decay, double gain, double old_scale)
+      : scale(std::lerp(gain, old_scale, decay)), beta(decay * (old_scale / scale)) {}
+
+  double scale;
+  double beta;
+};
+
+template <class OptionsType, class StateType>
+struct AdamKind {
+  using Options = OptionsType;
+  using State = StateType;
+
+  static at::Tensor rescaled_field(State& state) { return state.max_exp_avg_sq(); }
+
+  static Plan<Options> plan(Options options, double lr_factor, double gain, Cohort cohort) {
+    const auto [beta1, beta2] = options.betas();
+    const SquareUpdate square(std::pow(beta2, gain), gain, cohort.history.scale);
+    const auto updates = static_cast<double>(cohort.updates);
+    const double summed_gain = updates + cohort.history.surplus + (gain - 1);
+    // LibTorch corrects a moment's bias as if every update had used this one's beta.
+    const auto miscorrection = [&](double lent, double own) {
+      return (1 - std::pow(lent, updates)) / (1 - std::pow(own, summed_gain));
+    };
+    const double lent_beta1 = std::pow(beta1, gain);
+    const double root = std::sqrt(square.scale * miscorrection(square.beta, beta2));
+    const double rate = options.lr() * lr_factor / std::sqrt(gain);  // at the reference batch
+    options.betas({lent_beta1, square.beta});
+    options.lr(rate * gain * miscorrection(lent_beta1, beta1) / root);
+    options.eps(options.eps() / root);
+    if (std::same_as<Options, optim::AdamWOptions> && rate > 0) {
+      const double shrinkage = std::min(1.0, rate * options.weight_decay());
+      options.weight_decay(-std::expm1(gain * std::log1p(-shrinkage)) / options.lr());
     }
-    const auto& options = static_cast<const Options&>(group.options());
-    for (auto& [history, parameters] : alike) {
-      groups.emplace_back(std::move(parameters),
-                          std::make_unique<Options>(adam_options(options, scaling, history)));
+    return {.options = options,
+            .scale = square.scale,
+            .factor_before = cohort.history.scale / square.scale};
+  }
+};
+
+struct RmsPropKind {
+  using Options = optim::RMSpropOptions;
+  using State = optim::RMSpropParamState;
+
+  // A variance about a mean that forgets faster is mostly that of one gradient, which is zero.
+  static constexpr double kLeastCenteredDecay = 0.5;
+
+  static at::Tensor rescaled_field(State& state) { return state.momentum_buffer(); }
+
+  static Plan<Options> plan(Options options, double lr_factor, double gain, Cohort cohort) {
+    const double least = options.centered() ? std::min(options.alpha(), kLeastCenteredDecay) : 0;
+    const SquareUpdate square(std::max(std::pow(options.alpha(), gain), least), gain,
+                              cohort.history.scale);
+    const double root = std::sqrt(square.scale);
+    // The momentum is a sum, not a mean, so a gradient that stands for several counts this often.
+    const double momentum = options.momentum();
+    const double count = momentum == 1 ? gain : (1 - std::pow(momentum, gain)) / (1 - momentum);
+    const double weight = count / root;
+    options.lr(options.lr() * lr_factor * std::sqrt(gain) * weight);
+    options.alpha(square.beta);
+    options.eps(options.eps() / root);
+    if (momentum > 0) {  // at zero LibTorch would leave the buffer out
+      options.momentum(
+          std::max(std::pow(momentum, gain) / weight, std::numeric_limits<double>::min()));
+    }
+    return {.options = options, .scale = square.scale, .factor_after = weight};
+  }
+};
+
+template <class Kind>
+void rescale(optim::Optimizer& optimizer, const Tensors& parameters, double factor) {
+  if (factor == 1) return;
+  Tensors fields;
+  for (const at::Tensor& parameter : parameters) {
+    auto* state = find_state<typename Kind::State>(optimizer, parameter);
+    if (state != nullptr && Kind::rescaled_field(*state).defined()) {
+      fields.push_back(Kind::rescaled_field(*state));
     }
   }
-  return groups;
+  if (!fields.empty()) at::_foreach_mul_(fields, factor);
 }
 
-// RMSprop's momentum is a sum, not a mean, so a gradient that stands for several counts this often.
-double momentum_weight(const optim::OptimizerParamGroup& group, double gain) {
-  const double momentum = static_cast<const optim::RMSpropOptions&>(group.options()).momentum();
-  return momentum == 1 ? gain : (1 - std::pow(momentum, gain)) / (1 - momentum);
-}
-
-// They leave each momentum divided by its weight.
-Groups rmsprop_groups(optim::Optimizer& optimizer, UpdateScaling scaling) {
-  Groups groups = optimizer.param_groups();
-  for (optim::OptimizerParamGroup& group : groups) {
-    const double weight = momentum_weight(group, scaling.moment_gain);
-    auto& options = static_cast<optim::RMSpropOptions&>(group.options());
-    options.lr(options.lr() * scaling.lr_factor * weight);
-    options.alpha(std::pow(options.alpha(), scaling.moment_gain));
-    options.momentum(std::pow(options.momentum(), scaling.moment_gain) / weight);
-  }
-  return groups;
-}
-
-void weigh_rmsprop_momenta(optim::Optimizer& optimizer, double gain) {
-  for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
-    std::vector<at::Tensor> momenta;
-    for (const at::Tensor& parameter : group.params()) {
-      auto* state = find_state<optim::RMSpropParamState>(optimizer, parameter);
-      if (parameter.grad().defined() && state != nullptr && state->momentum_buffer().defined()) {
-        momenta.push_back(state->momentum_buffer());
-      }
-    }
-    if (!momenta.empty()) at::_foreach_mul_(momenta, momentum_weight(group, gain));
-  }
-}
-
-void step_with(optim::Optimizer& optimizer, Groups groups, const std::function<void()>& step) {
+void step_with(optim::Optimizer& optimizer, Groups& groups, const std::function<void()>& step) {
   optimizer.param_groups().swap(groups);
   const auto put_back = c10::make_scope_exit([&] { optimizer.param_groups().swap(groups); });
   step();
@@ -121,44 +146,65 @@ bool is_a(const optim::Optimizer& optimizer) {
 
 }  // namespace
 
-void MomentScaling::step(optim::Optimizer& optimizer, UpdateScaling scaling,
-                         const std::function<void()>& step) {
-  // A trainer resets an optimizer by clearing its state.
-  std::erase_if(surpluses_, [&](const auto& entry) { return optimizer.state().count(entry.first) == 0; });
-  const bool plain = scaling.moment_gain == 1 && !has_surplus();
-  if (!plain && is_a<optim::Adam>(optimizer)) {
-    step_with(optimizer,
-              adam_groups<optim::AdamOptions, optim::AdamParamState>(optimizer, scaling, *this),
-              step);
-  } else if (!plain && is_a<optim::AdamW>(optimizer)) {
-    step_with(optimizer,
-              adam_groups<optim::AdamWOptions, optim::AdamWParamState>(optimizer, scaling, *this),
-              step);
-  } else if (!plain && is_a<optim::RMSprop>(optimizer)) {
-    step_with(optimizer, rmsprop_groups(optimizer, scaling), step);
-    weigh_rmsprop_momenta(optimizer, scaling.moment_gain);
-  } else {
-    return step_at_scaled_rates(optimizer, scaling.lr_factor, step);
-  }
+template <class Kind>
+void MomentScaling::step_as(optim::Optimizer& optimizer, double lr_factor, double gain,
+                            const std::function<void()>& step) {
+  using Options = typename Kind::Options;
+  // Moments from before the rule applied are taken to be of this batch, unless it is a short one.
+  const MomentHistory assumed{.scale = std::max(gain, 1.0)};
+  Groups groups;
+  std::vector<std::pair<MomentHistory, double>> outcomes;  // by group, with the factor afterwards
+  bool plain = gain == 1;
   for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    std::map<Cohort, Tensors> cohorts;
     for (const at::Tensor& parameter : group.params()) {
       if (!parameter.grad().defined()) continue;
-      set_surplus(parameter, surplus(parameter) + (scaling.moment_gain - 1));
+      const auto* state = find_state<typename Kind::State>(optimizer, parameter);
+      const std::int64_t updates = state == nullptr ? 0 : state->step();
+      cohorts[{updates + 1, history(parameter).value_or(assumed)}].push_back(parameter);
+    }
+    for (auto& [cohort, parameters] : cohorts) {
+      const Plan<Options> plan =
+          Kind::plan(static_cast<const Options&>(group.options()), lr_factor, gain, cohort);
+      plain = plain && cohort.history == MomentHistory();
+      rescale<Kind>(optimizer, parameters, plan.factor_before);
+      groups.emplace_back(std::move(parameters), std::make_unique<Options>(plan.options));
+      outcomes.push_back({{cohort.history.surplus + (gain - 1), plan.scale}, plan.factor_after});
     }
   }
-}
-
-double MomentScaling::surplus(const at::Tensor& parameter) const {
-  const auto found = surpluses_.find(parameter.unsafeGetTensorImpl());
-  return found == surpluses_.end() ? 0 : found->second;
-}
-
-void MomentScaling::set_surplus(const at::Tensor& parameter, double surplus) {
-  if (surplus == 0) {
-    surpluses_.erase(parameter.unsafeGetTensorImpl());
-  } else {
-    surpluses_[parameter.unsafeGetTensorImpl()] = surplus;
+  plain ? step_at_scaled_rates(optimizer, lr_factor, step) : step_with(optimizer, groups, step);
+  for (std::size_t at = 0; at < groups.size(); ++at) {
+    const auto& [history, factor] = outcomes[at];
+    rescale<Kind>(optimizer, groups[at].params(), factor);
+    for (const at::Tensor& parameter : groups[at].params()) restore(parameter, history);
   }
+}
+
+void MomentScaling::step(optim::Optimizer& optimizer, double lr_factor, std::optional<double> gain,
+                         const std::function<void()>& step) {
+  // A trainer resets an optimizer by clearing its state.
+  std::erase_if(histories_, [&](const auto& entry) {
+    return !gain || optimizer.state().count(entry.first) == 0;
+  });
+  if (gain && is_a<optim::Adam>(optimizer)) {
+    step_as<AdamKind<optim::AdamOptions, optim::AdamParamState>>(optimizer, lr_factor, *gain, step);
+  } else if (gain && is_a<optim::AdamW>(optimizer)) {
+    step_as<AdamKind<optim::AdamWOptions, optim::AdamWParamState>>(optimizer, lr_factor, *gain,
+                                                                   step);
+  } else if (gain && is_a<optim::RMSprop>(optimizer)) {
+    step_as<RmsPropKind>(optimizer, lr_factor, *gain, step);
+  } else {
+    step_at_scaled_rates(optimizer, lr_factor, step);
+  }
+}
+
+std::optional<MomentHistory> MomentScaling::history(const at::Tensor& parameter) const {
+  const auto found = histories_.find(parameter.unsafeGetTensorImpl());
+  return found == histories_.end() ? std::nullopt : std::optional(found->second);
+}
+
+void MomentScaling::restore(const at::Tensor& parameter, MomentHistory history) {
+  histories_[parameter.unsafeGetTensorImpl()] = history;
 }
 
 }  // namespace limber

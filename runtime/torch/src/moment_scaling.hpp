@@ -3,9 +3,8 @@
 #include <torch/optim/optimizer.h>
 
 #include <functional>
+#include <optional>
 #include <unordered_map>
-
-#include "limber/runtime/internal/adapter.hpp"
 
 namespace limber {
 
@@ -16,21 +15,35 @@ State* find_state(torch::optim::Optimizer& optimizer, const at::Tensor& paramete
   return found == optimizer.state().end() ? nullptr : static_cast<State*>(found->second.get());
 }
 
+/// What the gains of a parameter's updates have made of its moments.
+struct MomentHistory {
+  double surplus = 0;  ///< The summed gain, less the number of updates.
+  double scale = 1;    ///< The second moment at the reference batch ÷ the one that is stored.
+
+  friend auto operator<=>(const MomentHistory&, const MomentHistory&) = default;
+  void serialize(auto& archive) { archive(surplus, scale); }
+};
+
 /// Does `scaling::adam()` with an optimizer's own step, by lending it other options meanwhile. So
 /// the rule holds for a subclass and for the fused kernels alike.
 class MomentScaling {
  public:
-  /// Calls `step` once, and leaves the optimizer's groups and options as they were.
-  void step(torch::optim::Optimizer& optimizer, UpdateScaling scaling,
+  /// Calls `step` once, and leaves the optimizer's groups and options as they were. Without a
+  /// `gain` only the rates are scaled.
+  void step(torch::optim::Optimizer& optimizer, double lr_factor, std::optional<double> gain,
             const std::function<void()>& step);
 
-  /// The summed gain of a parameter's updates, less their number.
-  [[nodiscard]] double surplus(const at::Tensor& parameter) const;
-  void set_surplus(const at::Tensor& parameter, double surplus);
-  [[nodiscard]] bool has_surplus() const { return !surpluses_.empty(); }
+  /// Nothing if the parameter has not been updated under the rule.
+  [[nodiscard]] std::optional<MomentHistory> history(const at::Tensor& parameter) const;
+  void restore(const at::Tensor& parameter, MomentHistory history);
+  [[nodiscard]] bool empty() const { return histories_.empty(); }
 
  private:
-  std::unordered_map<void*, double> surpluses_;  // by parameter, and never 0
+  template <class Kind>
+  void step_as(torch::optim::Optimizer& optimizer, double lr_factor, double gain,
+               const std::function<void()>& step);
+
+  std::unordered_map<void*, MomentHistory> histories_;  // by parameter
 };
 
 }  // namespace limber

@@ -27,7 +27,8 @@ constexpr double kSmallestFloor = 1e-30;
 // A factor is bias ÷ (value + floor), where floor = kDamping·mean + bias·epsilon².
 double bias_of(const SecondMoment& moment) {
   if (moment.updates < kMinUpdates) return 0;
-  return 1 - std::pow(moment.decay, static_cast<double>(moment.updates) + moment.surplus);
+  const double summed_gain = static_cast<double>(moment.updates) + moment.history.surplus;
+  return (1 - std::pow(moment.decay, summed_gain)) / moment.history.scale;
 }
 
 double mean_of(std::span<const float> values) {

@@ -7,6 +7,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "moment_scaling.hpp"
+
 namespace limber {
 
 class Buckets;
@@ -16,7 +18,7 @@ struct SecondMoment {
   at::Tensor parameter;
   at::Tensor values;  ///< Dense, in the parameter's layout, as its gradient is.
   std::int64_t updates = 0;
-  double surplus = 0;  ///< What their gains add to the updates, as the power of `decay`.
+  MomentHistory history{};
   double decay = 0;
   double epsilon = 0;
 };

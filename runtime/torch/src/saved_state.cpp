@@ -18,8 +18,8 @@ namespace {
 namespace optim = torch::optim;
 
 constexpr std::uint32_t kFormat = 1;
-// Of an optimizer whose parameters' states each end in their surplus of gain.
-constexpr std::uint32_t kFormatWithSurplus = 2;
+// Of an optimizer whose parameters' states each end in an optional MomentHistory.
+constexpr std::uint32_t kFormatWithHistory = 2;
 
 template <class T>
 T read(cereal::BinaryInputArchive& archive) {
@@ -218,9 +218,9 @@ void OptimizerState::clear_gradients() const {
   }
 }
 
-void OptimizerState::step(UpdateScaling scaling, bool fuse) {
+void OptimizerState::step(double lr_factor, std::optional<double> gain, bool fuse) {
   const PlainArithmetic plain;
-  moment_scaling_.step(optimizer_, scaling, [&] {
+  moment_scaling_.step(optimizer_, lr_factor, gain, [&] {
     if (!fuse || !try_fused_step(optimizer_)) optimizer_.step();
   });
 }
@@ -239,7 +239,7 @@ std::vector<SecondMoment> OptimizerState::second_moments() const {
           if (state == nullptr) continue;
           SecondMoment& moment = moments.emplace_back(Kind::moment(*state, group.options()));
           moment.parameter = parameter;
-          moment.surplus = moment_scaling_.surplus(parameter);
+          moment.history = moment_scaling_.history(parameter).value_or(MomentHistory());
         }
       }
     }
@@ -259,8 +259,8 @@ std::string OptimizerState::outline() const {
 void OptimizerState::save(std::ostream& out) const {
   cereal::BinaryOutputArchive archive(out);
   const std::uint64_t count = scheduler_ == nullptr ? 0 : SchedulerAccess::count(*scheduler_);
-  const bool has_surplus = moment_scaling_.has_surplus();
-  archive(has_surplus ? kFormatWithSurplus : kFormat, outline(), count);
+  const bool has_history = !moment_scaling_.empty();
+  archive(has_history ? kFormatWithHistory : kFormat, outline(), count);
   with_kind_of(optimizer_, [&]<class Kind>(Kind /*kind*/) {
     const FieldWriter write{job_, archive, out};
     for (const optim::OptimizerParamGroup& group : optimizer_.param_groups()) {
@@ -270,7 +270,9 @@ void OptimizerState::save(std::ostream& out) const {
         archive(state != nullptr);
         if (state == nullptr) continue;
         std::apply([&](auto&... fields) { (write(fields), ...); }, Kind::fields(*state));
-        if (has_surplus) archive(moment_scaling_.surplus(parameter));
+        const std::optional<MomentHistory> history = moment_scaling_.history(parameter);
+        if (has_history) archive(history.has_value());
+        if (history) archive(*history);
       }
     }
   });
@@ -278,7 +280,7 @@ void OptimizerState::save(std::ostream& out) const {
 
 void OptimizerState::load(std::istream& in) {
   cereal::BinaryInputArchive archive(in);
-  const bool has_surplus = read_format(archive, kFormatWithSurplus) == kFormatWithSurplus;
+  const bool has_history = read_format(archive, kFormatWithHistory) == kFormatWithHistory;
   expect_same(read<std::string>(archive), outline());
   const auto count = static_cast<unsigned>(read<std::uint64_t>(archive));
   if (scheduler_ != nullptr) SchedulerAccess::count(*scheduler_) = count;
@@ -292,7 +294,9 @@ void OptimizerState::load(std::istream& in) {
         auto state = std::make_unique<typename Kind::State>();
         const FieldReader fill{job_, archive, in, parameter};
         std::apply([&](auto&... fields) { (fill(fields), ...); }, Kind::fields(*state));
-        if (has_surplus) moment_scaling_.set_surplus(parameter, read<double>(archive));
+        if (has_history && read<bool>(archive)) {
+          moment_scaling_.restore(parameter, read<MomentHistory>(archive));
+        }
         optimizer_.state()[parameter.unsafeGetTensorImpl()] = std::move(state);
       }
     }

@@ -19,8 +19,8 @@ namespace scaling {
 
 /// The gain. For SGD, with or without momentum.
 ScalingRule adascale();
-/// For Adam, AdamW and RMSprop: the gain's square root, and each beta to the power of the gain.
-/// `TorchModel::update` does both; an optimizer of your own takes the power from `step.gain()`.
+/// For Adam, AdamW and RMSprop: the gain's square root, and moments that age by the gain.
+/// `TorchModel::update` does both; docs/libtorch.md shows an optimizer of your own how to.
 ScalingRule adam();
 /// The gain's square root alone.
 ScalingRule adascale_sqrt();

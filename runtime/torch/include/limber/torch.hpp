@@ -70,7 +70,7 @@ class TorchModel {
   }
 
   /// `optimizer.step()`, with each learning rate multiplied by `step.lr_factor()` meanwhile. Under
-  /// `scaling::adam()` it also scales the betas and the decoupled weight decay.
+  /// `scaling::adam()` it also scales the moments and the decoupled weight decay.
   void update(const Step& step);
 
  private:
