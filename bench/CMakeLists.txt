@@ -36,6 +36,13 @@ if(TARGET limber::torch)
 endif()
 
 if(TARGET gpt2_parts)
+  limber_add_program(quality_trainer SOURCES quality_trainer.cpp LINK gpt2_parts fashion_mnist_parts)
+  if(LIMBER_BUILD_TESTS)
+    add_test(NAME Benchmark.quality COMMAND ${PROJECT_SOURCE_DIR}/scripts/bench quality --tiny)
+    set_tests_properties(Benchmark.quality PROPERTIES TIMEOUT 600 LABELS bench ENVIRONMENT
+      "BENCH_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY};LIMBER_TORCH_PREFIX=${LIMBER_TORCH_ROOT}")
+  endif()
+
   limber_add_program(gpt2_bench SOURCES gpt2_bench.cpp LINK gpt2_parts)
   if(LIMBER_BUILD_TESTS AND EXISTS ${LIMBER_TORCH_ROOT}/bin/python)
     add_test(NAME Benchmark.gpt2 COMMAND ${PROJECT_SOURCE_DIR}/scripts/bench gpt2 --tiny)
