@@ -17,7 +17,7 @@ from harness import TINY, Figures, medians, print_table
 REFERENCE = 32
 SIZES = [32, 64] if TINY else [32, 64, 128, 256, 512, 1024, 2048, 4096]
 ADAPTIVE = "adaptive"
-SEEDS = range(1 if TINY else 3)
+SEEDS = 1 if TINY else 3
 # A run that ends further below the smallest fixed batch than this has not done the same training.
 ACCURACY_TOLERANCE = 0.005
 CONTENDER_MARGIN = 1.25
@@ -70,12 +70,11 @@ class Race:
         self.flags[ADAPTIVE] = [*common, "--batch-size", REFERENCE, "--max-batch-size", 4096]
         self.runs: dict[str, list[Run]] = {name: [] for name in self.flags}
 
-    def run(self, repeats: int) -> float:
+    def run(self, contender_seeds: int) -> float:
         """Prints the results, and returns the adaptive run's time ÷ the best fixed batch's."""
-        self.run_every_seed(list(self.flags))
-        # On a shared machine three runs cannot tell 5% apart, so the contenders run more often.
-        for _ in range(1 if TINY else repeats):
-            self.run_every_seed(self.contenders())
+        self.run_seeds(range(SEEDS), list(self.flags))
+        # Three seeds cannot tell 5% apart, so the contenders run on more.
+        self.run_seeds(range(SEEDS, 2 if TINY else contender_seeds), self.contenders())
         self.print_runs()
         seconds = self.accurate_seconds()
         if ADAPTIVE not in seconds:
@@ -88,8 +87,8 @@ class Race:
         print(f"adaptive ÷ hindsight: {adaptive / hindsight:.3f}")
         return adaptive / best
 
-    def run_every_seed(self, names: list[str]) -> None:
-        for seed in SEEDS:
+    def run_seeds(self, seeds: range, names: list[str]) -> None:
+        for seed in seeds:
             for name in random.sample(names, len(names)):
                 flags = [str(flag) for flag in (*self.flags[name], "--seed", seed)]
                 with tempfile.TemporaryDirectory(prefix="limber-bench-") as directory:

@@ -150,6 +150,19 @@ TEST(Controller, TimesASizeAgainOnlyWithinTheCapAndAFactorOfTwo) {
   EXPECT_EQ(tried(256, 128), 0);
 }
 
+TEST(Controller, PrefersTheLargerOfTwoSizesThatTieAtTodaysNoise) {
+  // 512 and 768 tie at a noise scale of 512 × 768 × 1e-5 ÷ 0.008.
+  const ThroughputModel model({.alpha_c = 0.008, .beta_c = 1e-5});
+  const auto next = [&](std::int64_t current) {
+    Situation situation{{}, {1, 1}, {32, 32, 768}, {1, 491.52 / 32}, {current, 1}};
+    for (const std::int64_t local : {256, 512, 768})
+      situation.profile[{1, 1, local}].optim_count = 100;
+    return decide(situation, model).value_or(Decision{situation.current}).split.batch_size;
+  };
+  EXPECT_EQ(next(512), 768);
+  EXPECT_EQ(next(768), 768);
+}
+
 TEST(Controller, GoesByTheOtherRowsWhenNoStepIsTimed) {
   Simulation job({});
   job.run(500);

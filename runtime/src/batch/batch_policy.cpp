@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <set>
 
 namespace limber {
@@ -13,6 +14,9 @@ constexpr double kMinGain = 0.01;
 // What a size must be able to gain to be tried, though the model does not favour it.
 constexpr double kMinHope = 0.05;
 constexpr std::int64_t kMaxGrowth = 2;
+// The noise scale rises with the batch, as less noise lets the gradient settle. On Fashion-MNIST
+// it goes with a power of 0 to 0.2.
+constexpr double kNoiseResponse = 0.1;
 
 // Local batches are 2^k or 3·2^k where the limits allow: kernels like them, and the profile then
 // gathers many steps in few rows.
@@ -53,9 +57,12 @@ class Policy {
 
  private:
   [[nodiscard]] double goodput_of(Split split) const {
+    const double growth =
+        static_cast<double>(split.batch_size) / static_cast<double>(now_.current.batch_size);
+    const GradientNoise noise{now_.noise.sqr / std::pow(growth, kNoiseResponse), now_.noise.var};
     return evaluate_plan(model_, now_.allocation, split.batch_size,
                          static_cast<int>(split.micro_batches - 1),
-                         now_.limits.reference_batch_size, now_.noise)
+                         now_.limits.reference_batch_size, noise)
         .goodput;
   }
 
