@@ -101,7 +101,9 @@ class Race:
     def accurate_seconds(self) -> dict[str, float]:
         floor = 0 if TINY else self.middle(self.fixed[0])["accuracy"] - ACCURACY_TOLERANCE
         rows = {name: self.middle(name) for name in self.runs}
-        return {name: row["train_seconds"] for name, row in rows.items() if row["accuracy"] >= floor}
+        return {
+            name: row["train_seconds"] for name, row in rows.items() if row["accuracy"] >= floor
+        }
 
     def contenders(self) -> list[str]:
         seconds = self.accurate_seconds()
@@ -134,7 +136,9 @@ class Race:
             if index == 0 or name != picks[index - 1][1]
         ]
         seconds = sum(cost for cost, _ in picks)
-        first, last = (median(run.noise_by_slice[i] for run in self.runs[ADAPTIVE]) for i in (0, -1))
+        first, last = (
+            median(run.noise_by_slice[i] for run in self.runs[ADAPTIVE]) for i in (0, -1)
+        )
         print(f"noise scale: {first:.0f} at {1 / SLICES:.0%} of the run, {last:.0f} at its end")
         print(f"best schedule in hindsight: {seconds:.3f} s, with {', '.join(changes)}")
         return seconds

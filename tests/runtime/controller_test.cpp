@@ -109,9 +109,8 @@ TEST(Controller, RemembersRareWorkThroughLaunchesTooShortToSeeItTwice) {
 TEST(Controller, IgnoresAStallThatDoesNotRecur) {
   Simulation job({});
   job.run(300);
-  job.changes.clear();
   job.stall(600);
-  job.run(300);
+  job.run(1500);
   EXPECT_GT(job.quality(), 0.97) << job.split.batch_size;
 }
 

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 
 #include "simulated_job.hpp"
 
@@ -64,9 +65,9 @@ double share_of_hindsight(const Troubles& troubles, std::uint32_t seed) {
 class Hindsight : public testing::TestWithParam<Troubles> {};
 
 TEST_P(Hindsight, IsLittleFasterThanTheController) {
-  std::vector<double> shares;
-  for (std::uint32_t seed = 0; seed < 16; ++seed)
-    shares.push_back(share_of_hindsight(GetParam(), seed));
+  std::array<double, 16> shares{};
+  for (std::uint32_t seed = 0; seed < shares.size(); ++seed)
+    shares[seed] = share_of_hindsight(GetParam(), seed);
   std::ranges::sort(shares);
   EXPECT_GT(shares[shares.size() / 2], 0.97);
   // Work that comes with samples is told from work that comes with steps only after many bursts.
