@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "fixture.hpp"
+#include "support/unequal_replicas.hpp"
 
 namespace limber::test {
 namespace {
@@ -126,6 +127,27 @@ TEST_F(Elastic, AdaptsItsBatchInTheFirstStepAtANewSize) {
   EXPECT_EQ(process(0).wait(), 0);
   const std::string out = process(0).out();
   EXPECT_GE(std::stoi(out.substr(out.rfind("batch ") + 6)), 32) << output();
+}
+
+TEST_F(Elastic, BalancesEachGroupAfreshAsASlowProcessChangesItsRank) {
+  options.samples = 203;
+  options.loader = {.batch_size = 24, .balance_replicas = true};
+  hooks.emplace_back([replicas = UnequalReplicas()](const Moment& moment) mutable {
+    Job& job = moment.job;
+    replicas.slow_rank = launch_rank() == 1 ? job.rank() : -1;
+    if (moment.place == Place::kBackward) {
+      replicas.samples = 0;  // of a step that a loss has cut short
+      replicas.work(job, *moment.step);
+      if (replicas.balanced(job, *moment.step)) job.log("balanced on {}", job.replicas());
+    }
+  });
+  launch(2, 1, 3);
+  process(0).await_output("balanced on 2");
+  join();
+  process(0).await_output("balanced on 3");
+  process(0).signal(SIGKILL);
+  process(1).await_output("balanced on 2");
+  expect_to_finish_on({1, 2});
 }
 
 TEST_F(Elastic, RefusesBoundsThatCannotHold) {

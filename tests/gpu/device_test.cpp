@@ -7,6 +7,7 @@
 #include "engine/job_core.hpp"
 #include "fixture.hpp"
 #include "limber/metrics/internal/history.hpp"
+#include "support/unequal_replicas.hpp"
 
 namespace limber::test {
 namespace {
@@ -312,6 +313,28 @@ TEST_P(Gpus, TimeStepsOnTheDevice) {
   const Point shown = read_history(directory(), notes).at(0).points.back();
   EXPECT_GE(shown.seconds.of(Activity::kCompute), kCompute);
   EXPECT_GE(shown.seconds.of(Activity::kUpdate), kUpdate / 2);
+}
+
+// By the host's clock the ranks are equal, since it only queues the work.
+TEST_P(Gpus, BalanceSharesByTheDevicesClock) {
+  EXPECT_TRUE(launch(2, 0, [](Job& job) {
+    Worker worker(job);
+    Gradients gradients = worker.gradients(3);
+    StepDriver driver(job, "train",
+                      {.batch_size = 24, .max_local_batch_size = 8, .balance_replicas = true});
+    UnequalReplicas replicas;
+    for (int balanced = 0; balanced < 3 && driver.begin_step();) {
+      for (Step& step : driver.micro_batches(24)) {
+        replicas.count(step);
+        worker.keep_busy(replicas.time_for(job, step.size()));
+        const auto middle = static_cast<float>(2 * step.offset() + step.size()) / 2;
+        worker.write(gradients.data(), Values(3, middle));
+        if (!step.reduce(gradients)) continue;
+        EXPECT_NEAR(worker.read(gradients.data(), 3)[0], 12, 1e-4);
+        if (replicas.balanced(job, step)) ++balanced;
+      }
+    }
+  }));
 }
 
 }  // namespace

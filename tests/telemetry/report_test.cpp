@@ -104,6 +104,7 @@ TEST_F(Metrics, NameAStragglerInTheLogAndTheReport) {
   cluster[0].await_output("rank 1 is a straggler");
   cluster[0].signal(SIGTERM);
   ASSERT_TRUE(cluster.all_exit_with(143));
+  EXPECT_THAT(cluster.output(), HasSubstr("balance_replicas would give it fewer samples"));
   EXPECT_THAT(run_command({program("limber"), "report", directory()}).out,
               HasSubstr("Rank 1 is persistently slower"));
 }

@@ -67,6 +67,8 @@ std::shared_ptr<const detail::Operation> ControlPlane::start(Lane lane, std::str
 }
 
 const std::string& ControlPlane::wait(const detail::Operation& operation) {
+  if (operation.done) return operation.payload;
+  const Clock::time_point began = Clock::now();
   WaitWatch watch(*this, operation.id, operation.tag);
   while (!operation.done) {
     std::unique_lock lock(mutex_);
@@ -75,6 +77,7 @@ const std::string& ControlPlane::wait(const detail::Operation& operation) {
     if (failed_ && !operation.done) raise();
     if (!operation.done) watch.note_still_waiting();
   }
+  waited_ += (Clock::now() - began).count();
   return operation.payload;
 }
 

@@ -65,7 +65,7 @@ class DatasetPass final : public detail::TrainingLoop {
     tickets_.clear();
     for (std::int64_t micro = engine_->micro_number(); tickets_.size() < fetcher_.lookahead();
          ++micro) {
-      if (micro == layout.split.micro_batches) {
+      if (micro == layout.micro_batches()) {
         position += layout.split.batch_size;
         if (position == size()) break;
         layout = engine_->planner().layout(++steps_done, size() - position);
@@ -76,7 +76,7 @@ class DatasetPass final : public detail::TrainingLoop {
     }
     ++turn_;
     fetcher_.take(tickets_);
-    engine_->note_data_ready();
+    engine_->note_data_ready(fetcher_.prefetch_seconds());
   }
 
   JobCore& core_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 namespace limber {
 
@@ -39,21 +40,83 @@ constexpr Split split_under(std::int64_t batch_size, int replicas,
   return {batch_size, cap ? divide_up(divide_up(batch_size, replicas), *cap) : 1};
 }
 
+/// One replica's part of a global batch.
+struct Share {
+  std::int64_t samples = 0;
+  std::int64_t micro_batches = 1;
+
+  [[nodiscard]] constexpr std::int64_t local_bsz() const {
+    return divide_up(samples, micro_batches);
+  }
+  friend bool operator==(const Share&, const Share&) = default;
+};
+
+/// In rank order.
+using Shares = std::vector<Share>;
+
+/// How the steps of a loader are cut up.
+struct Plan {
+  Split split;
+  Shares shares;  ///< Empty for even ones. Otherwise they replace the split's micro-batches.
+};
+
 /// One optimizer step's samples, as this rank takes them.
 struct StepLayout {
   struct MicroBatch {
     Range range;  ///< Within the step.
     bool padding = false;
-    std::int64_t index = 0;  ///< Among the micro-batches of all ranks.
+    std::int64_t index = 0;  ///< Differs among the micro-batches of all ranks.
+  };
+
+  /// What this rank needs of uneven shares, which are never padded.
+  struct Uneven {
+    std::int64_t offset = 0;
+    Share own;
+    std::int64_t pieces = 0;
+    std::int64_t largest_local_bsz = 0;
   };
 
   Split split;
   int rank = 0;
   int replicas = 1;
   bool typical = false;  ///< Neither short, padded nor halved, so its time stands for the plan's.
+  std::optional<Uneven> uneven;
+
+  /// Empty ones leave it even.
+  constexpr void take_shares(const Shares& shares) {
+    if (shares.empty()) return;
+    uneven = {.own = shares[rank]};
+    for (int each = 0; each < replicas; ++each) {
+      if (each < rank) uneven->offset += shares[each].samples;
+      uneven->pieces += shares[each].micro_batches;
+      uneven->largest_local_bsz = std::max(uneven->largest_local_bsz, shares[each].local_bsz());
+    }
+  }
+
+  /// This rank's, with any padding.
+  [[nodiscard]] constexpr Share share() const {
+    if (uneven) return uneven->own;
+    return {std::max(even_share(split.batch_size, replicas, rank).size, split.micro_batches),
+            split.micro_batches};
+  }
+  [[nodiscard]] constexpr std::int64_t micro_batches() const {
+    return uneven ? uneven->own.micro_batches : split.micro_batches;
+  }
+  /// The micro-batches of all ranks.
+  [[nodiscard]] constexpr std::int64_t pieces() const {
+    return uneven ? uneven->pieces : replicas * split.micro_batches;
+  }
+  /// Of any rank's micro-batches.
+  [[nodiscard]] constexpr std::int64_t largest_local_bsz() const {
+    return uneven ? uneven->largest_local_bsz : split.local_bsz(replicas);
+  }
 
   [[nodiscard]] constexpr MicroBatch micro_batch(std::int64_t number) const {
     const std::int64_t index = number * replicas + rank;
+    if (uneven) {
+      const Range part = even_share(uneven->own.samples, uneven->own.micro_batches, number);
+      return {{uneven->offset + part.offset, part.size}, false, index};
+    }
     const Range range = even_share(split.batch_size, replicas * split.micro_batches, index);
     return range.size > 0 ? MicroBatch{range, false, index} : MicroBatch{{0, 1}, true, index};
   }

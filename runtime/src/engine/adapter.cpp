@@ -11,7 +11,7 @@ std::int64_t StepView::number() const {
 }
 
 std::int64_t StepView::pieces() const {
-  return engine_->layout().replicas * engine_->layout().split.micro_batches;
+  return engine_->layout().pieces();
 }
 
 bool StepView::is_first() const {

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "limber/base/internal/time.hpp"
+
 namespace limber {
 
 BatchFetcher::BatchFetcher(const detail::AnyDataset& dataset, int threads,
@@ -53,6 +55,7 @@ void BatchFetcher::take(std::span<const Ticket> tickets) {
     current = entry_for(tickets.front());
     filled_.wait(lock, [current] { return current->state == State::kReady; });
     if (current->error) std::rethrow_exception(current->error);
+    prefetch_seconds_ = current->seconds / static_cast<double>(threads_.size());
   }
   fetched_ = {current->slot.get(), {current->indices, current->seeds}};
 }
@@ -91,12 +94,14 @@ void BatchFetcher::serve(const std::stop_token& stop) {
     Entry& entry = most_urgent();
     entry.state = State::kFetching;
     lock.unlock();
+    const Clock::time_point began = Clock::now();
     std::exception_ptr error;
     try {
       fill(entry);
     } catch (...) {
       error = std::current_exception();
     }
+    entry.seconds = seconds_since(began);
     lock.lock();
     entry.error = std::move(error);
     entry.state = entry.state == State::kStale ? State::kFree : State::kReady;

@@ -34,6 +34,8 @@ class BatchFetcher {
   /// How many tickets take() can use.
   [[nodiscard]] std::size_t lookahead() const { return 1 + 2 * threads_.size(); }
   [[nodiscard]] const detail::Fetched& fetched() const { return fetched_; }
+  /// The time that its fetch took, divided by the threads; nothing without any.
+  [[nodiscard]] std::optional<double> prefetch_seconds() const { return prefetch_seconds_; }
 
   void begin_pass(std::uint64_t seed, bool shuffle);
 
@@ -54,6 +56,7 @@ class BatchFetcher {
     std::vector<std::int64_t> indices;
     std::vector<std::uint64_t> seeds;
     std::exception_ptr error;
+    double seconds = 0;  // of its fetch
   };
 
   void fill(Entry& entry) const;
@@ -67,6 +70,7 @@ class BatchFetcher {
   std::optional<Permutation> order_;
   std::vector<Entry> entries_;
   detail::Fetched fetched_;
+  std::optional<double> prefetch_seconds_;
   std::mutex mutex_;
   std::condition_variable_any queued_;
   std::condition_variable filled_;

@@ -70,7 +70,7 @@ JobCore::JobCore(Process& owner, const GroupOptions& launch, const Logger& log)
       memory_guard(job.directory, plane_.rank(), plane_.roster().generation, log),
       reducer_(plane_, job.settings.network.shared_memory, log),
       participants(states),
-      stops(process, job, states, participants, marks, checkpointer),
+      stops(process, job, states, participants, marks, checkpointer, timer),
       epoch_loop(job, position, replay, marks, checkpointer, stops),
       once(job, position, replay, marks, checkpointer, stops) {
   judge_setback(job, resumed, process.last_update);

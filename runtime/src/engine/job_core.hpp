@@ -5,6 +5,7 @@
 
 #include "adaptdl/hints.hpp"
 #include "batch/memory_guard.hpp"
+#include "batch/replica_balancer.hpp"
 #include "common/job_context.hpp"
 #include "engine/epoch_loop.hpp"
 #include "engine/once_runner.hpp"
@@ -50,6 +51,7 @@ struct JobCore {
   ProgramPosition position;
   Replay& replay;
   MemoryGuard memory_guard;
+  KnownSpeeds known_speeds;
   Hints hints;
 
  private:

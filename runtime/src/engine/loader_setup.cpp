@@ -72,6 +72,7 @@ LoaderRecord& set_up_loader(const JobContext& job, const Participants& participa
               "false", "be true if the batch adapts or exceeds reference_batch_size");
   checks.prefetch_threads(options.prefetch_threads);
   checks.shared("shuffle", options.shuffle ? "true" : "false");
+  checks.shared("balance_replicas", options.balance_replicas ? "true" : "false");
   checks.compare_ranks();
 
   const auto [entry, fresh] = job.record.loaders.try_emplace(name);

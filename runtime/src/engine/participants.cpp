@@ -25,10 +25,11 @@ void Participants::add(const std::shared_ptr<StepCompanion>& companion) {
   append(companions_, companion);
 }
 
-void Participants::add(const std::string& name, const std::shared_ptr<StepEngine>& loader) {
+std::int64_t Participants::add(const std::string& name, const std::shared_ptr<StepEngine>& loader) {
   const std::int64_t id = loaders_.empty() ? 1 : loaders_.rbegin()->first + 1;
   loaders_.erase(std::exchange(loader_ids_[name], id));
   loaders_[id] = loader;
+  return id;
 }
 
 bool Participants::has_loader(const std::string& name) const {

@@ -29,7 +29,8 @@ class Participants {
 
   void add(const std::shared_ptr<GradientsCore>& gradients);
   void add(const std::shared_ptr<StepCompanion>& companion);
-  void add(const std::string& name, const std::shared_ptr<StepEngine>& loader);
+  /// Returns its id.
+  std::int64_t add(const std::string& name, const std::shared_ptr<StepEngine>& loader);
 
   template <class Action>
   void for_each_gradients(const Action& action) const {

@@ -17,7 +17,7 @@ std::shared_ptr<StepEngine> StepEngine::create(JobCore& core, const std::string&
   core.stops.check_alive();
   auto engine = std::make_shared<StepEngine>(
       core, name, options, set_up_loader(core.job, core.participants, name, options, dataset_size));
-  core.participants.add(name, engine);
+  engine->id_ = core.participants.add(name, engine);
   return engine;
 }
 
@@ -27,7 +27,7 @@ StepEngine::StepEngine(JobCore& core, const std::string& name, const LoaderOptio
       name_(name),
       scaling_(options.scaling),
       state_(state),
-      planner_(core.job, core.memory_guard, name, options, state),
+      planner_(core.job, core.memory_guard, core.known_speeds, name, options, state),
       seed_(derive_seed(core.job.record.seed, "steps")) {}
 
 // The job's phase is that of the loader which is in a step. An idle one leaves it alone, so after
@@ -108,7 +108,8 @@ std::optional<std::int64_t> StepEngine::begin_step() {
       if (planner_.apply_announced()) warmed_up_ = false;
       enter(Stage::kBegun);
       step_began_ = Clock::now();
-      core_.telemetry.begin_step(step_began_);
+      core_.telemetry.begin_step(step_began_, planner_.balances());
+      take_waits();
       core_.timer.mark(StepPoint::kStart);
       return planner_.current().batch_size;
     }
@@ -128,7 +129,7 @@ void StepEngine::plan_step(std::int64_t samples) {
   noise_ = state_.noise;
   micro_number_ = 0;
 
-  const std::int64_t local_bsz = layout_.split.local_bsz(layout_.replicas);
+  const std::int64_t local_bsz = layout_.largest_local_bsz();
   const bool untried = core_.memory_guard.is_untried(name_, local_bsz);
   // A launch that runs out of memory saves nothing.
   if (untried && core_.job.record.step > 0) core_.checkpointer.secure_step();
@@ -143,6 +144,7 @@ void StepEngine::plan_step(std::int64_t samples) {
 
 void StepEngine::start_timing(Clock::time_point now) {
   micro_began_ = now;
+  host_time_ = {};
   core_.timer.profiler().start(planner_.current().local_bsz(layout_.replicas), now);
 }
 
@@ -152,9 +154,11 @@ void StepEngine::begin_micro_batch() {
   enter(Stage::kComputing);
 }
 
-void StepEngine::note_data_ready() {
+void StepEngine::note_data_ready(std::optional<double> prefetch_seconds) {
   const Clock::time_point now = Clock::now();
-  core_.timer.profiler().add_data_wait(seconds_between(micro_began_, now));
+  prefetch_seconds_ = prefetch_seconds;
+  host_time_.data = seconds_between(micro_began_, now);
+  core_.timer.profiler().add_data_wait(host_time_.data);
   core_.telemetry.enter(Activity::kCompute, now);
   core_.timer.mark(StepPoint::kDataReady);
   core_.participants.for_each_gradients([](const GradientsCore& each) {
@@ -200,6 +204,7 @@ bool StepEngine::reduce(std::span<Gradients* const> gradients) {
   }
 
   const Clock::time_point began = Clock::now();
+  compute_waits_ = take_waits();
   core_.telemetry.enter(Activity::kSync, began);
   const bool urgent = core_.stops.has_urgent_vote();
   core_.timer.mark(StepPoint::kSyncBegan);
@@ -218,7 +223,9 @@ bool StepEngine::reduce(std::span<Gradients* const> gradients) {
   core_.timer.mark(StepPoint::kSyncEnded);
   reduced_at_ = Clock::now();
   core_.telemetry.enter(Activity::kUpdate, reduced_at_);
-  core_.timer.profiler().add_sync_time(seconds_between(began, reduced_at_));
+  take_waits();
+  host_time_.sync = seconds_between(began, reduced_at_);
+  core_.timer.profiler().add_sync_time(host_time_.sync);
   core_.memory_guard.complete_micro_batches();
   updates_ = conclude(sum);
   enter(Stage::kUpdating);
@@ -266,8 +273,31 @@ bool StepEngine::conclude(const Reduction& reduction) {
   return false;
 }
 
-bool StepEngine::timed() const {
-  return warmed_up_ && layout_.typical && !core_.timer.disturbed();
+// The seconds spent in collectives since the last call, which say nothing of this rank's speed.
+double StepEngine::take_waits() {
+  const Clock::duration waited = core_.job.plane.waited();
+  return Seconds(waited - std::exchange(waited_, waited)).count();
+}
+
+void StepEngine::end_timing(StepKind kind, Clock::time_point now) {
+  if (!warmed_up_ || core_.timer.disturbed()) return;
+  const bool reduced = kind == StepKind::kOptimizer;
+  if (reduced) host_time_.update = seconds_between(reduced_at_, now);
+  if (!planner_.balances()) {
+    if (!layout_.typical) return;
+    core_.timer.profiler().add_update_time(host_time_.update);
+    core_.timer.commit(kind, planner_.current().local_bsz(layout_.replicas), now);
+    return;
+  }
+  host_time_.whole = seconds_between(micro_began_, now);
+  ShareLabel label{id_, step_number_, layout_.share(), micro_number_};
+  if (layout_.typical && planner_.settled()) label.profiled = layout_.split;
+  label.prefetch = prefetch_seconds_;
+  if (reduced) {
+    label.compute_waits = compute_waits_;
+    label.update_waits = take_waits();
+  }
+  core_.timer.commit_share(kind, label, host_time_);
 }
 
 bool StepEngine::advance() {
@@ -280,8 +310,7 @@ bool StepEngine::advance() {
     return false;
   }
   const Clock::time_point now = Clock::now();
-  const std::int64_t local_bsz = planner_.current().local_bsz(layout_.replicas);
-  if (timed()) core_.timer.commit(StepKind::kAccumulation, local_bsz, now);
+  end_timing(StepKind::kAccumulation, now);
   core_.telemetry.enter(Activity::kData, now);
   start_timing(now);
   core_.timer.mark(StepPoint::kStart);
@@ -296,10 +325,7 @@ void StepEngine::commit() {
     throw UsageError("step.commit must follow the step.reduce of a step's last micro-batch");
   }
   const Clock::time_point now = Clock::now();
-  if (timed() && updates_) {
-    core_.timer.profiler().add_update_time(seconds_between(reduced_at_, now));
-    core_.timer.commit(StepKind::kOptimizer, planner_.current().local_bsz(layout_.replicas), now);
-  }
+  if (updates_) end_timing(StepKind::kOptimizer, now);
   JobRecord& record = core_.job.record;
   const std::int64_t samples = layout_.split.batch_size;
   if (updates_) {
@@ -322,7 +348,7 @@ void StepEngine::commit() {
   core_.marks.leave_step();
   const double interval = core_.timer.end_interval(now);
   const bool ordinary = std::exchange(warmed_up_, true) && !core_.timer.disturbed() &&
-                        samples == planner_.current().batch_size;
+                        samples == planner_.current().batch_size && planner_.settled();
   core_.stops.note_step_time(seconds_between(step_began_, now));
   planner_.observe(ordinary ? std::optional(interval) : std::nullopt, now);
   core_.hints.observe(record.profile, state_, now);

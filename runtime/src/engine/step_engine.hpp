@@ -10,6 +10,7 @@
 #include "limber/collective/internal/reducer.hpp"
 #include "limber/runtime/gradients.hpp"
 #include "limber/runtime/internal/adapter.hpp"
+#include "telemetry/share_timer.hpp"
 
 namespace limber {
 
@@ -38,8 +39,8 @@ class StepEngine {
   std::optional<std::int64_t> begin_step();
   /// Moves to the first micro-batch.
   void plan_step(std::int64_t samples);
-  /// The micro-batch's data has arrived.
-  void note_data_ready();
+  /// The micro-batch's data has arrived, having kept all prefetchers busy for so long, if any.
+  void note_data_ready(std::optional<double> prefetch_seconds = {});
   /// Moves to the next micro-batch, or commits the step and returns false.
   bool advance();
   /// Collective.
@@ -54,7 +55,7 @@ class StepEngine {
   [[nodiscard]] const StepLayout& layout() const { return layout_; }
   [[nodiscard]] std::int64_t micro_number() const { return micro_number_; }
   [[nodiscard]] const StepLayout::MicroBatch& micro_batch() const { return micro_batch_; }
-  [[nodiscard]] bool is_last() const { return micro_number_ + 1 == layout_.split.micro_batches; }
+  [[nodiscard]] bool is_last() const { return micro_number_ + 1 == layout_.micro_batches(); }
   [[nodiscard]] std::uint64_t seed() const;
   /// The same on all ranks.
   [[nodiscard]] std::uint64_t update_seed() const;
@@ -79,10 +80,12 @@ class StepEngine {
   void check_gradients(std::span<Gradients* const> gradients);
   bool conclude(const Reduction& reduction);
   [[nodiscard]] double scale() const;
-  [[nodiscard]] bool timed() const;
+  void end_timing(StepKind kind, Clock::time_point now);
+  double take_waits();
 
   JobCore& core_;
   std::string name_;
+  std::int64_t id_ = 0;
   ScalingRule scaling_;
   LoaderRecord& state_;
   BatchPlanner planner_;
@@ -108,6 +111,10 @@ class StepEngine {
   Clock::time_point step_began_;
   Clock::time_point micro_began_;
   Clock::time_point reduced_at_;
+  MicroBatchTime host_time_;
+  std::optional<double> prefetch_seconds_;
+  Clock::duration waited_{};  // the control plane's, as last taken
+  double compute_waits_ = 0;
 };
 
 }  // namespace limber

@@ -1,5 +1,6 @@
 #include "engine/stop_points.hpp"
 
+#include <algorithm>
 #include <thread>
 
 #include "engine/step_engine.hpp"
@@ -18,12 +19,14 @@ constexpr std::size_t kMaxSharedProfileBytes = std::size_t{4} << 20;
 }  // namespace
 
 StopPoints::StopPoints(Process& process, const JobContext& job, const StateRegistry& states,
-                       Participants& participants, Marks& marks, Checkpointer& checkpointer)
+                       Participants& participants, Marks& marks, Checkpointer& checkpointer,
+                       StepTimer& timer)
     : process_(process),
       job_(job),
       participants_(participants),
       marks_(marks),
       checkpointer_(checkpointer),
+      timer_(timer),
       time_limit_(process, job, states, checkpointer),
       divergence_(job, states) {
   // A reduction on another thread hands the failure over, since only this one may save.
@@ -157,7 +160,8 @@ std::optional<int> StopPoints::save_to_leave() {
 
 Vote StopPoints::cast() {
   time_limit_.check();
-  Vote vote{.finish_reason = std::exchange(process_.finish_requested, {})};
+  Vote vote{.finish_reason = std::exchange(process_.finish_requested, {}),
+            .times = timer_.take_share_times()};
   vote.fields.stop = process_.stop_requested || stop_agreed_ ? 1 : 0;
   leaving_ = stop_signalled();
   vote.fields.signalled = leaving_ ? 1 : 0;
@@ -183,11 +187,11 @@ Vote StopPoints::cast() {
     profile_due_ = deadline_after(Seconds(std::min(
         kProfileSpacingShare * seconds_since(process_.launched), kMaxProfileSpacingSeconds)));
   }
-  participants_.for_each_busy_loader([&fields = vote.fields](std::int64_t id, StepEngine& loader) {
-    if (const auto split =
-            fields.loader_id == 0 ? loader.planner().take_proposal() : std::nullopt) {
-      fields.loader_id = id;
-      fields.split = *split;
+  participants_.for_each_busy_loader([&vote](std::int64_t id, StepEngine& loader) {
+    if (auto plan = vote.fields.loader_id == 0 ? loader.planner().take_proposal() : std::nullopt) {
+      vote.fields.loader_id = id;
+      vote.fields.split = plan->split;
+      vote.shares = std::move(plan->shares);
     }
   });
   return vote;
@@ -201,8 +205,9 @@ void StopPoints::obey(const Vote& result) {
   }
   if (const std::int64_t id = result.fields.loader_id; id != 0) {
     if (const auto loader = participants_.loader(id))
-      loader->planner().announce(result.fields.split);
+      loader->planner().announce({result.fields.split, result.shares});
   }
+  if (job_.plane.rank() == 0) hand_out(result.times);
   if (!result.profile.empty()) checkpointer_.keep_profile(result.profile);
   if (job_.plane.rank() == 0 && checkpointer_.last_saved_step() < result.fields.checkpoint_step) {
     process_.checkpoint_requested = result.fields.checkpoint_step;
@@ -216,6 +221,18 @@ void StopPoints::obey(const Vote& result) {
   if (finishes && result.fields.leave == exit_code::kStopped) stop();
   if (result.fields.leave != kGroupChanges) job_.plane.barrier("the end of a stop");
   leave(result.fields.leave);
+}
+
+// Only a step that every rank has timed says how they compare.
+void StopPoints::hand_out(std::vector<ReplicaTime> times) {
+  std::ranges::sort(times, {}, [](const auto& time) { return std::pair(time.step, time.rank); });
+  for (auto first = times.begin(); first != times.end();) {
+    const auto step =
+        std::ranges::equal_range(first, times.end(), first->step, {}, &ReplicaTime::step);
+    const auto loader = participants_.loader(first->loader_id);
+    if (loader && std::ssize(step) == job_.plane.size()) loader->planner().observe_replicas(step);
+    first = step.end();
+  }
 }
 
 void StopPoints::judge_comings_and_goings(const Vote::Fields& agreed) {
@@ -281,12 +298,26 @@ void StopPoints::note_unwinding() noexcept {
   }
 }
 
+void StopPoints::explain_mismatch() {
+  participants_.for_each_busy_loader([this](std::int64_t /*id*/, const StepEngine& loader) {
+    const StepLayout& layout = loader.layout();
+    if (layout.pieces() == layout.replicas * layout.micro_batches()) return;
+    job_.log.error(
+        "loader \"{}\": balance_replicas gives ranks different numbers of micro-batches, so call "
+        "your own collectives once a step, as under if (step.is_last())",
+        loader.name());
+  });
+}
+
 void StopPoints::survive(const GroupFailure& failure) {
   if (interrupted_with_) throw Interrupt();
   // Ranks that disagree before they have caught up do so because one has just joined.
   const bool lost = failure.kind() == GroupFailure::Kind::kPeerLost;
   const bool goes_on = process_.membership && (lost || (process_.regrouped() && !caught_up()));
   if (!goes_on) job_.log.error("giving up after step {}: {}", job_.record.step, failure.what());
+  if (failure.kind() == GroupFailure::Kind::kMismatch && phase_ == Phase::kComputing) {
+    explain_mismatch();
+  }
   if (phase_ == Phase::kUpdating) {
     job_.log.warn(
         "this rank cannot save, because its update may be half done; call step.commit() "

@@ -11,6 +11,7 @@
 #include "engine/time_limit.hpp"
 #include "engine/vote_poller.hpp"
 #include "state/checkpointer.hpp"
+#include "telemetry/step_timer.hpp"
 
 namespace limber {
 
@@ -27,7 +28,8 @@ class StopPoints final : VotePoller::Voter {
  public:
   /// On the training thread.
   StopPoints(Process& process, const JobContext& job, const StateRegistry& states,
-             Participants& participants, Marks& marks, Checkpointer& checkpointer);
+             Participants& participants, Marks& marks, Checkpointer& checkpointer,
+             StepTimer& timer);
 
   [[nodiscard]] Phase phase() const { return phase_; }
   void set_phase(Phase phase) { phase_ = phase; }
@@ -88,11 +90,13 @@ class StopPoints final : VotePoller::Voter {
  private:
   Vote cast() override;
   void obey(const Vote& result) override;
+  void hand_out(std::vector<ReplicaTime> times);
   [[nodiscard]] bool stop_wanted() const;
   std::optional<int> save_to_leave();
   void compare_states();
   void save_if_due();
   void judge_comings_and_goings(const Vote::Fields& agreed);
+  void explain_mismatch();
   [[noreturn]] void stop();
   [[noreturn]] void regroup(int why);
   [[noreturn]] void leave(int code);
@@ -104,6 +108,7 @@ class StopPoints final : VotePoller::Voter {
   Participants& participants_;
   Marks& marks_;
   Checkpointer& checkpointer_;
+  StepTimer& timer_;
   TimeLimit time_limit_;
   DivergenceCheck divergence_;
   VotePoller poller_{job_.plane, *this};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace limber {
 namespace {
@@ -13,18 +14,28 @@ constexpr double kMaxStride = 4096;
 struct Header {
   Vote::Fields fields;
   std::size_t reason_bytes = 0;
+  std::size_t shares = 0;
+  std::size_t times = 0;
 };
 
 std::string encode(const Vote& vote) {
-  return detail::to_bytes(Header{vote.fields, vote.finish_reason.size()}) + vote.finish_reason +
-         vote.profile;
+  const Header header{vote.fields, vote.finish_reason.size(), vote.shares.size(),
+                      vote.times.size()};
+  return detail::to_bytes(header) + vote.finish_reason + detail::to_bytes(vote.shares) +
+         detail::to_bytes(vote.times) + vote.profile;
 }
 
 Vote decode(std::string_view bytes) {
-  const auto [fields, reason_bytes] = detail::from_bytes<Header>(bytes);
-  bytes.remove_prefix(sizeof(Header));
-  return {fields, std::string(bytes.substr(0, reason_bytes)),
-          std::string(bytes.substr(reason_bytes))};
+  const auto take = [&bytes](std::size_t count) {
+    return std::exchange(bytes, bytes.substr(count)).substr(0, count);
+  };
+  const auto header = detail::from_bytes<Header>(take(sizeof(Header)));
+  Vote vote{header.fields, std::string(take(header.reason_bytes))};
+  vote.shares = detail::from_bytes<Shares>(take(header.shares * sizeof(Share)));
+  vote.times =
+      detail::from_bytes<std::vector<ReplicaTime>>(take(header.times * sizeof(ReplicaTime)));
+  vote.profile = bytes;
+  return vote;
 }
 
 // Only rank 0 fills the other fields, and its vote is the one that the others are combined into.
@@ -39,6 +50,7 @@ void combine(std::string& total_bytes, std::string_view part_bytes) {
   fields.signalled += part.fields.signalled;
   fields.in_loop |= part.fields.in_loop;
   if (total.finish_reason.empty()) total.finish_reason = part.finish_reason;
+  total.times.insert(total.times.end(), part.times.begin(), part.times.end());
   total_bytes = encode(total);
 }
 

@@ -4,7 +4,9 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "common/replica_time.hpp"
 #include "common/step_layout.hpp"
 #include "limber/collective/internal/control_plane.hpp"
 
@@ -14,7 +16,7 @@ namespace limber {
 struct Vote {
   struct Fields {
     std::int64_t checkpoint_step = -1;  ///< The latest step at which a checkpoint was asked for.
-    std::int64_t loader_id = 0;         ///< Whose batch changes to `split`; 0 for none.
+    std::int64_t loader_id = 0;  ///< Whose batch changes to `split` and `shares`; 0 for none.
     Split split;
     double step_seconds = 0;
     double latency_seconds = 0;
@@ -29,6 +31,8 @@ struct Vote {
   Fields fields;
   std::string finish_reason;  ///< Empty unless a rank asks to finish.
   std::string profile;        ///< Rank 0's, now and then.
+  Shares shares;
+  std::vector<ReplicaTime> times;  ///< Of balanced loaders' steps, from every rank.
 };
 
 /// The exit flag's asynchronous allreduce. Every rank reads the same votes in the same order, and

@@ -11,9 +11,11 @@ constexpr std::size_t slot(StepPoint point) {
 
 }  // namespace
 
-DeviceTimer::DeviceTimer(const JobContext& job, Gpu& gpu, StreamFinder find_stream)
+DeviceTimer::DeviceTimer(const JobContext& job, Gpu& gpu, StreamFinder find_stream,
+                         ShareTimer& shares)
     : gpu_(gpu),
       find_stream_(std::move(find_stream)),
+      shares_(shares),
       profiler_(job.record.profile, job.plane.num_nodes(), job.plane.size()) {}
 
 void DeviceTimer::mark(StepPoint point) {
@@ -29,13 +31,15 @@ void DeviceTimer::mark(StepPoint point) {
   current_.placed.set(slot(point));
 }
 
-bool DeviceTimer::commit(StepKind kind, std::int64_t local_bsz) {
+bool DeviceTimer::commit(StepKind kind, std::int64_t local_bsz,
+                         const std::optional<ShareLabel>& label) {
   mark(StepPoint::kEnd);
   const bool reduced = kind == StepKind::kOptimizer;
   if (current_.placed.count() != (reduced ? kPoints : kPoints - 2)) return false;
   if (reduced) read_passed();
   current_.kind = kind;
   current_.local_bsz = local_bsz;
+  current_.label = label;
   unread_.push_back(std::exchange(current_, {}));
   if (!spare_.empty()) {
     current_.marks = std::move(spare_.back().marks);
@@ -56,18 +60,15 @@ void DeviceTimer::read_passed() {
     const auto seconds = [&](StepPoint from, StepPoint to) {
       return std::max(0.0, timing.marks[slot(to)]->seconds_after(*timing.marks[slot(from)]));
     };
-    const Clock::time_point start;
-    profiler_.start(timing.local_bsz, start);
-    profiler_.add_data_wait(seconds(StepPoint::kStart, StepPoint::kDataReady));
+    MicroBatchTime time{.whole = seconds(StepPoint::kStart, StepPoint::kEnd),
+                        .data = seconds(StepPoint::kStart, StepPoint::kDataReady)};
     if (timing.kind == StepKind::kOptimizer) {
-      const Parts parts{Seconds(seconds(StepPoint::kSyncBegan, StepPoint::kSyncEnded)),
-                        Seconds(seconds(StepPoint::kSyncEnded, StepPoint::kEnd))};
-      profiler_.add_sync_time(parts.sync.count());
-      profiler_.add_update_time(parts.update.count());
-      latest_ = parts;
+      time.sync = seconds(StepPoint::kSyncBegan, StepPoint::kSyncEnded);
+      time.update = seconds(StepPoint::kSyncEnded, StepPoint::kEnd);
+      latest_ = {Seconds(time.sync), Seconds(time.update)};
     }
-    const Seconds whole(seconds(StepPoint::kStart, StepPoint::kEnd));
-    profiler_.commit(timing.kind, start + std::chrono::round<Clock::duration>(whole));
+    timing.label ? shares_.add(*timing.label, time)
+                 : add_to_profile(profiler_, timing.kind, timing.local_bsz, time);
     spare_.push_back(std::move(timing));
   }
 }

@@ -12,6 +12,7 @@
 #include "limber/base/internal/time.hpp"
 #include "limber/collective/internal/gpu.hpp"
 #include "limber/metrics/step_profiler.hpp"
+#include "telemetry/share_timer.hpp"
 
 namespace limber {
 
@@ -30,12 +31,13 @@ class DeviceTimer {
   /// is it known to exist.
   using StreamFinder = std::function<std::optional<void*>()>;
 
-  DeviceTimer(const JobContext& job, Gpu& gpu, StreamFinder find_stream);
+  DeviceTimer(const JobContext& job, Gpu& gpu, StreamFinder find_stream, ShareTimer& shares);
 
   /// Does nothing while no Gradients are on the GPU. kStart forgets the earlier points.
   void mark(StepPoint point);
-  /// Ends the micro-batch. False if it lacks a mark, and so has not been timed.
-  bool commit(StepKind kind, std::int64_t local_bsz);
+  /// Ends the micro-batch. False if it lacks a mark, and so has not been timed. With a label, its
+  /// time goes to the ShareTimer instead of the profile.
+  bool commit(StepKind kind, std::int64_t local_bsz, const std::optional<ShareLabel>& label = {});
   /// Of the latest optimizer step that has been read, while Gradients are on the GPU.
   [[nodiscard]] const std::optional<Parts>& latest() const { return latest_; }
 
@@ -47,12 +49,14 @@ class DeviceTimer {
     std::bitset<kPoints> placed;
     StepKind kind = StepKind::kAccumulation;
     std::int64_t local_bsz = 0;
+    std::optional<ShareLabel> label;
   };
 
   void read_passed();
 
   Gpu& gpu_;
   StreamFinder find_stream_;
+  ShareTimer& shares_;
   StepProfiler profiler_;
   std::optional<Parts> latest_;
   Timing current_;

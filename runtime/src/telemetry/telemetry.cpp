@@ -38,12 +38,15 @@ struct Telemetry::Impl {
     return work;
   }
 
-  void compare_ranks(Clock::time_point now) {
+  void compare_ranks(Clock::time_point now, bool balanced) {
     const Clock::duration working = spent.in_steps() - spent.of(Activity::kSync);
     for (const Straggler& slow : stragglers.end_round(job.record.step, working, now)) {
       job.log.warn(
-          "rank {} is a straggler, slower than its peers: its own work takes {} a step, against {}",
-          slow.rank, duration_text(slow.seconds), duration_text(slow.peers_seconds));
+          "rank {} is a straggler, slower than its peers: its own work takes {} a step, against "
+          "{}{}",
+          slow.rank, duration_text(slow.seconds), duration_text(slow.peers_seconds),
+          balanced ? ", which balance_replicas has not made up for"
+                   : "; LoaderOptions::balance_replicas would give it fewer samples");
       feed->note_straggler(slow.rank);
     }
   }
@@ -102,11 +105,11 @@ void Telemetry::note_failure(const std::exception& error) {
   impl_->memory->note_failure(error);
 }
 
-void Telemetry::begin_step(Clock::time_point now) {
+void Telemetry::begin_step(Clock::time_point now, bool balanced) {
   Impl& self = *impl_;
   const std::int64_t steps_done = self.job.record.step;
   self.switch_to(Activity::kData, now);
-  if (self.stragglers.due(steps_done)) self.compare_ranks(now);
+  if (self.stragglers.due(steps_done)) self.compare_ranks(now, balanced);
   if (self.windows->enabled()) self.windows->begin_step(steps_done + 1, now);
 }
 

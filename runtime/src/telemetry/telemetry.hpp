@@ -46,8 +46,8 @@ class Telemetry {
   /// The trainer has thrown `error`.
   void note_failure(const std::exception& error);
 
-  /// Collective. The step starts by waiting for data.
-  void begin_step(Clock::time_point now);
+  /// Collective. The step starts by waiting for data. `balanced` if its loader balances replicas.
+  void begin_step(Clock::time_point now, bool balanced);
   void enter(Activity part, Clock::time_point now);
   /// Whether end_step would use its fraction.
   [[nodiscard]] bool shows_progress(Clock::time_point now) const;

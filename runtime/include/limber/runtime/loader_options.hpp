@@ -26,6 +26,10 @@ struct LoaderOptions {
   bool shuffle = true;
   /// DataLoader only: threads that fetch ahead. With any, the dataset's fetch must be thread-safe.
   int prefetch_threads = 0;
+
+  /// Splits the global batch by the replicas' measured speeds. Ranks may then differ in their
+  /// number of micro-batches, and no two runs agree bit for bit.
+  bool balance_replicas = false;
 };
 
 struct EvalOptions {

@@ -55,6 +55,8 @@ class ControlPlane {
                                                                std::string payload,
                                                                detail::Combine combine);
   const std::string& wait(const detail::Operation& operation);
+  /// The time spent in wait() so far.
+  [[nodiscard]] Clock::duration waited() const { return Clock::duration(waited_); }
 
   /// Every rank's payload, in rank order.
   std::vector<std::string> allgather(std::string tag, std::string_view payload);
@@ -102,6 +104,7 @@ class ControlPlane {
   std::optional<GroupFailure> failure_;
   std::atomic<bool> failed_ = false;
   std::atomic<bool> departing_ = false;
+  std::atomic<Clock::rep> waited_ = 0;
   std::unique_ptr<Tree> tree_;
 };
 
