@@ -4,6 +4,7 @@ set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED COMPONENTS CXX)
 find_package(Gloo REQUIRED)
 
+limber_add_program(balance_trainer SOURCES balance_trainer.cpp LINK limber::limber)
 limber_add_program(checkpoint_bench SOURCES checkpoint_bench.cpp LINK limber::limber)
 limber_add_program(fit_bench SOURCES fit_bench.cpp LINK limber::fit limber_tables)
 limber_add_program(idle_trainer SOURCES idle_trainer.cpp LINK limber::limber)
@@ -16,7 +17,7 @@ if(TARGET limber_cuda_headers) # scripts/gpu-check runs these
 endif()
 
 if(LIMBER_BUILD_TESTS)
-  foreach(name adapt checkpoint fit growth launch network overhead reduce resize step)
+  foreach(name adapt balance checkpoint fit growth launch network overhead reduce resize step)
     add_test(NAME Benchmark.${name} COMMAND ${PROJECT_SOURCE_DIR}/scripts/bench ${name} --tiny)
     set_tests_properties(Benchmark.${name} PROPERTIES TIMEOUT 600 LABELS bench SKIP_RETURN_CODE 77
                          ENVIRONMENT BENCH_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
