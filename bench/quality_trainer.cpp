@@ -91,7 +91,8 @@ struct Transformer {
                                         .activation_function = gpt2::Activation::kGelu,
                                         .embd_pdrop = 0,
                                         .attn_pdrop = 0,
-                                        .resid_pdrop = 0};
+                                        .resid_pdrop = 0,
+                                        .initializer_range = 0.1};  // GPT-2's, scaled to this width
 
   gpt2::TokenFile train;
   gpt2::TokenFile held_out;
