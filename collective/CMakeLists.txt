@@ -9,4 +9,5 @@ limber_add_library(collective PUBLIC limber::base
                    PRIVATE Boost::headers gloo hwy::hwy nlohmann_json::nlohmann_json
                            PkgConfig::limber_sodium)
 target_include_directories(limber_collective PRIVATE src)
+set_source_files_properties(src/host/portable_math.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 add_subdirectory(src/cuda)

@@ -85,7 +85,7 @@ class Nodes : public ClusterTest {
 // Writes the last step's mean gradient, and then its gain, which depends on every rank's norms.
 int write_gradient(const std::filesystem::path& file) {
   return run([&](Job& job) {
-    constexpr std::size_t kSize = 300'007;  // several of Gloo's segments, and a ragged end
+    constexpr std::size_t kSize = 300'007;  // several blocks on each rail, and a ragged end
     const Indices dataset{3 * 11};
     DataLoader train(job, "train", dataset, {.batch_size = 11, .reference_batch_size = 1});
     Gradients gradients(job, kSize);
@@ -128,9 +128,18 @@ TEST_F(Nodes, GiveTheOneNodeGradient) {
     return values;
   };
   const Environment unshared{{"LIMBER_NETWORK_SHARED_MEMORY", "false"}};
-  const std::vector<std::pair<Placement, Environment>> cases{
-      {{0, 1}, {}},          {{0, 1, 2}, {}},       {{0, 1, 1, 0, 1}, {}},
-      {{2, 1, 0, 0, 1}, {}}, {{0, 0, 0}, unshared}, {{0, 1, 1}, unshared}};
+  const Environment halved{{"LIMBER_NETWORK_WIRE", "bfloat16"}};
+  const std::vector<std::pair<Placement, Environment>> cases{{{0, 1}, {}},
+                                                             {{0, 1, 2}, {}},
+                                                             {{0, 1, 1, 0, 1}, {}},
+                                                             {{2, 1, 0, 0, 1}, {}},
+                                                             {{0, 0, 0}, unshared},
+                                                             {{0, 1, 1}, unshared},
+                                                             {{0, 0, 1, 1, 2, 2}, {}},
+                                                             {{0, 0, 0, 0, 1, 1}, {}},
+                                                             {{0, 1}, halved},
+                                                             {{0, 0, 1, 1}, halved},
+                                                             {{0, 1, 2, 2}, halved}};
   for (const auto& [placement, environment] : cases) {
     SCOPED_TRACE(testing::PrintToString(placement));
     const std::vector<float> expected = gradient_of(Placement(placement.size(), 0), {});
@@ -138,9 +147,14 @@ TEST_F(Nodes, GiveTheOneNodeGradient) {
     ASSERT_EQ(actual.size(), expected.size());
     ASSERT_GT(expected.size(), 1);
     EXPECT_GT(expected.back(), 1);
+    double worst = 0;
     for (std::size_t i = 0; i < actual.size(); ++i) {
-      ASSERT_NEAR(actual[i], expected[i], 1e-5 * expected[i]) << "element " << i;
+      ASSERT_TRUE(std::isfinite(actual[i])) << "element " << i;
+      worst = std::max(worst, std::abs(actual[i] / expected[i] - 1.0));
     }
+    // A value is rounded to 8 bits twice at most.
+    EXPECT_LT(worst, environment == halved ? 0x1p-7 : 1e-5);
+    EXPECT_EQ(worst > 1e-4, environment == halved);
   }
 }
 
@@ -167,6 +181,14 @@ TEST_F(Nodes, RanksThatCannotShareMemoryFallBackToGloo) {
   EXPECT_THAT(ranks[0].err(), Not(HasSubstr("cannot share memory")));
   EXPECT_THAT(ranks[2].err(), HasSubstr("cannot share memory"));
   EXPECT_THAT(profiled(), ElementsAre(Pair(2, 4)));
+}
+
+TEST_F(Nodes, MustAgreeOnTheWire) {
+  const auto first = start_rank(0, {0, 1}, {{"LIMBER_NETWORK_WIRE", "bfloat16"}});
+  const auto second = start_rank(1, {0, 1});
+  EXPECT_NE(second->wait(kDeadline), 0);
+  EXPECT_NE(first->wait(kDeadline), 0);
+  EXPECT_THAT(first->err() + second->err(), HasSubstr("network.wire"));
 }
 
 TEST_F(Nodes, ThatReduceDifferentGradientsAreNamed) {

@@ -3,8 +3,11 @@
 
 #include <cmath>
 #include <limits>
+#include <map>
 #include <random>
 
+#include "host/portable_math.hpp"
+#include "host/transfer_plan.hpp"
 #include "host/weighted_sum.hpp"
 #include "limber/collective/internal/reducer.hpp"
 #include "support/cluster.hpp"
@@ -29,9 +32,9 @@ testing::AssertionResult on_ranks(int size, const std::function<void(ControlPlan
 }
 
 std::vector<float> random_values(std::size_t size, std::uint32_t seed) {
-  std::mt19937 random(seed);
+  std::minstd_rand random(1000 * seed + 99);
   std::vector<float> values(size);
-  for (float& value : values) value = std::normal_distribution<float>(0.5)(random);
+  for (float& value : values) value = static_cast<float>(random() >> 7) * 0x1p-22F - 1.5F;
   return values;
 }
 
@@ -135,6 +138,91 @@ TEST(WeightedSum, MatchesDoublePrecisionOnEveryInstructionSet) {
   hwy::SetSupportedTargetsForTest(0);
 }
 
+TEST(PortableMath, GivesTheSameBitsOnEveryInstructionSet) {
+  const std::vector<float> left = random_values(4099, 1);
+  const std::vector<float> right = random_values(4099, 2);
+  const std::vector<float> factors(left.size(), 0.3F);
+  std::vector<float> expected = left;
+  const BlendNorms blended = blend(expected, 0.3F, right.data(), 0.7F, factors.data());
+  EXPECT_NEAR(blended.result / exact_norm(expected), 0.3, 1e-6);
+  const std::pair norms(exact_norm(left), exact_norm(left, factors.data()));
+  for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
+    std::vector<float> swapped = right;
+    const BlendNorms again = blend(swapped, 0.7F, left.data(), 0.3F, factors.data());
+    EXPECT_EQ(again.result, blended.result);
+    EXPECT_EQ(again.distance, blended.distance);
+    EXPECT_TRUE(swapped == expected) << hwy::TargetName(target);
+    EXPECT_EQ(std::pair(exact_norm(left), exact_norm(left, factors.data())), norms);
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+TEST(Bfloat16, RoundsToTheNearestEvenAndKeepsWhatIsNotFinite) {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  std::vector<float> values{257,
+                            259,
+                            -257.01F,
+                            0x1p-120F,
+                            -kInfinity,
+                            std::numeric_limits<float>::max(),
+                            std::bit_cast<float>(~std::uint32_t{0})};
+  std::vector<std::uint16_t> packed(values.size());
+  pack_bfloat16(values, packed.data());
+  unpack_bfloat16(packed.data(), values);
+  EXPECT_THAT(values,
+              ElementsAre(256, 260, -258, 0x1p-120F, -kInfinity, kInfinity, testing::IsNan()));
+}
+
+// Plays the plans on links that hold one message each.
+testing::AssertionResult completes(const std::vector<TransferPlan>& plans) {
+  std::vector<std::size_t> sent(plans.size());
+  std::vector<std::size_t> received(plans.size());
+  std::map<std::pair<int, int>, TransferPlan::Transfer> links;
+  for (bool moved = true; std::exchange(moved, false);) {
+    for (int node = 0; node < std::ssize(plans); ++node) {
+      if (sent[node] < plans[node].sends.size()) {
+        const auto& next = plans[node].sends[sent[node]];
+        if (next.after <= received[node] && links.try_emplace({node, next.peer}, next).second) {
+          ++sent[node];
+          moved = true;
+        }
+      }
+      if (received[node] == plans[node].receives.size()) continue;
+      const auto& next = plans[node].receives[received[node]];
+      const auto message = links.find({next.peer, node});
+      if (next.after > sent[node] || message == links.end()) continue;
+      if (message->second.block != next.block || message->second.is_mean != next.is_mean)
+        return testing::AssertionFailure() << "node " << node << " got another message";
+      links.erase(message);
+      ++received[node];
+      moved = true;
+    }
+  }
+  for (std::size_t node = 0; node < plans.size(); ++node) {
+    if (sent[node] < plans[node].sends.size() || received[node] < plans[node].receives.size())
+      return testing::AssertionFailure() << "node " << node << " is stuck";
+  }
+  return testing::AssertionSuccess();
+}
+
+TEST(TransferPlans, CoverTheRangeAndNeverWaitForEachOther) {
+  std::mt19937 random(7);
+  for (int trial = 0; trial < 100; ++trial) {
+    const int nodes = 2 + trial % 11;
+    const std::size_t end = 32 + random() % (std::size_t{8} << trial % 20);
+    std::vector<TransferPlan> plans(nodes);
+    for (int node = 0; node < nodes; ++node) plans[node] = TransferPlan(node, nodes, 32, end);
+    EXPECT_TRUE(completes(plans)) << nodes << " nodes, to " << end;
+    std::size_t covered = 32;
+    for (const auto& [begin, size] : plans[0].blocks) {
+      EXPECT_EQ(std::exchange(covered, begin + size), begin);
+      EXPECT_LE(size, TransferPlan::kMaxBlockFloats);
+    }
+    EXPECT_EQ(covered, end);
+  }
+}
+
 struct Plane {
   int ranks;
   bool shared_memory;
@@ -156,13 +244,13 @@ class Reductions : public testing::TestWithParam<Plane> {
 };
 INSTANTIATE_TEST_SUITE_P(Planes, Reductions,
                          testing::Values(Plane{1, true}, Plane{2, true}, Plane{5, true},
-                                         Plane{3, false}));
+                                         Plane{2, false}, Plane{3, false}, Plane{5, false}));
 
 TEST_P(Reductions, GiveTheWeightedMeanAndItsScatter) {
   EXPECT_TRUE(with_reducer([](ControlPlane& plane, Reducer& reducer) {
-    for (const std::size_t size : {1, 33, 5000}) {
+    for (const std::size_t size : {1, 33, 9000, 100'001}) {
       const auto buffer = reducer.allocate(size);
-      for (const int micro_batches : {1, 3, 1}) {
+      for (const int micro_batches : {1, size < 10'000 ? 3 : 1, 1}) {
         const int parts = micro_batches * plane.size();
         double weight = 0;
         double weighted_sqr = 0;

@@ -72,6 +72,7 @@ TEST_F(SettingsFile, MistakesNameTheirPlaceAndTheFix) {
       {"trace = {every = 2, active = 3}", "trace.active is 3, but must be at most trace.every"},
       {"trace.ranks = [-1]", "a rank in trace.ranks is -1"},
       {"limit.seconds = nan", "limit.seconds is nan"},
+      {"network.wire = 'float16'", "must be float32 or bfloat16"},
       {"log.level = 'loud'", "log.level is \"loud\""},
       {std::string("\xFF\xFE#\0", 4), "UTF-16"}};
   for (const auto& [file, message] : mistakes) EXPECT_THAT(error_in(file), HasSubstr(message));

@@ -28,7 +28,7 @@ class NodeExchange {
     std::atomic<std::int32_t> cpu;
     Share share;
     Norms norms;
-    Reduction outcome;  ///< The leader's only, after it has met the other domains.
+    Reduction outcome;  ///< Of the slice that its rail averaged with the other domains.
   };
 
   /// Collective.

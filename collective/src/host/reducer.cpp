@@ -4,12 +4,14 @@
 
 #include <algorithm>
 #include <cmath>
-#include <optional>
+#include <tuple>
+#include <utility>
 
 #include "control/stall_detector.hpp"
-#include "gloo_ring.hpp"
 #include "memory_check.hpp"
 #include "node_exchange.hpp"
+#include "portable_math.hpp"
+#include "rail.hpp"
 #include "shared_memory.hpp"
 #include "weighted_sum.hpp"
 
@@ -20,14 +22,17 @@ constexpr std::size_t kPageFloats = 1024;
 // Slices start on a pair of cache lines, so that no two ranks write to one.
 constexpr std::size_t kSliceFloats = 32;
 
-// Follows a domain's gradient through Gloo, so that one exchange does for both.
-struct Trailer {
-  float weight, weighted_sqr, parts, flags;
-};
-constexpr std::size_t kTrailerFloats = sizeof(Trailer) / sizeof(float);
+// Below this, a further rail's messages cost more than it takes off the others.
+constexpr std::size_t kMinRailFloats = 16 * 1024;
 
 std::size_t round_up(std::size_t value, std::size_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
+}
+
+std::pair<std::size_t, std::size_t> slice_of(std::size_t size, std::size_t index,
+                                             std::size_t count) {
+  const std::size_t slice = round_up((size + count - 1) / count, kSliceFloats);
+  return {std::min(size, slice * index), std::min(size, slice * (index + 1))};
 }
 
 std::string creation_tag(std::size_t size) {
@@ -41,15 +46,25 @@ float fraction(double part, double whole) {
 }  // namespace
 
 struct Reducer::Impl {
-  Impl(ControlPlane& control, bool shared_memory, const Logger& log)
+  Impl(ControlPlane& control, bool shared_memory, const Logger& log, Wire wire)
       : plane(control), domain(control, shared_memory, log), node(control, domain) {
-    if (domain.leaders().size() > 1) ring.emplace(plane, domain.leaders());
+    const std::vector<std::vector<int>>& domains = domain.domains();
+    if (domains.size() == 1) return;
+    rails = std::ranges::min(domains, {}, &std::vector<int>::size).size();
+    std::vector<int> members;
+    if (std::cmp_less(domain.index(), rails)) {
+      for (const std::vector<int>& ranks : domains) members.push_back(ranks[domain.index()]);
+    }
+    plane.barrier(fmt::format("the set-up of network.wire = {}",
+                              wire == Wire::kFloat32 ? "float32" : "bfloat16"));
+    rail = std::make_unique<Rail>(plane, members, plane.num_nodes() > 1 ? wire : Wire::kFloat32);
   }
 
   ControlPlane& plane;
   MemoryDomain domain;
   NodeExchange node;
-  std::optional<GlooRing> ring;
+  std::size_t rails = 0;  // as many as the smallest domain has ranks
+  std::unique_ptr<Rail> rail;
   std::uint32_t buffers_made = 0;
 };
 
@@ -62,15 +77,19 @@ class Reducer::Buffer final : public GradientBuffer {
         size_(size),
         id_(++reducer.buffers_made) {
     const std::size_t members = reducer.domain.size();
-    const std::size_t stride = round_up(size + kTrailerFloats, kPageFloats);
+    const std::size_t stride = round_up(std::max<std::size_t>(size, 1), kPageFloats);
     memory_ = reducer.domain.map_shared(creation_tag(size), members * stride * sizeof(float));
     for (std::size_t member = 0; member < members; ++member) {
       members_.push_back(reinterpret_cast<float*>(memory_.get()) + member * stride);
     }
     own_ = members_[reducer.domain.index()];
-    const std::size_t slice = round_up((size + members - 1) / members, kSliceFloats);
-    begin_ = std::min(size, slice * reducer.domain.index());
-    end_ = std::min(size, begin_ + slice);
+    const std::size_t index = reducer.domain.index();
+    std::tie(begin_, end_) = slice_of(size, index, members);
+    rails_ = std::min(std::max<std::size_t>(1, size / kMinRailFloats), reducer.rails);
+    if (index < rails_) {
+      const auto [begin, end] = slice_of(size, index, rails_);
+      plan_ = reducer.rail->plan(begin, end);
+    }
     terms_.reserve(members);
     zero();  // the first touch puts the pages near this rank
   }
@@ -107,7 +126,7 @@ class Reducer::Buffer final : public GradientBuffer {
 
     const OperationId operation = reducer_.plane.enter(Lane::kGradients);
     node.meet(operation);
-    return reducer_.ring ? reduce_between_domains(operation) : reduce_within_domain(operation);
+    return reducer_.rail ? reduce_between_domains(operation) : reduce_within_domain(operation);
   }
 
  private:
@@ -142,15 +161,19 @@ class Reducer::Buffer final : public GradientBuffer {
     return sum;
   }
 
-  // Sums this rank's slice of the members' gradients, and returns the norms of the whole. A
-  // member of weight 0 is skipped rather than multiplied, since it may hold NaN.
-  Norms sum_members(OperationId operation, double divisor, std::span<float* const> targets) {
-    NodeExchange& node = reducer_.node;
+  // A member of weight 0 is skipped rather than multiplied, since it may hold NaN.
+  void list_terms(double whole_weight) {
     terms_.clear();
     for (std::size_t member = 0; member < members_.size(); ++member) {
-      const double weight = node.slots()[member].share.weight;
-      if (weight > 0) terms_.push_back({members_[member], fraction(weight, divisor)});
+      const double weight = reducer_.node.slots()[member].share.weight;
+      if (weight > 0) terms_.push_back({members_[member], fraction(weight, whole_weight)});
     }
+  }
+
+  // Averages this rank's slice of the members' gradients, and returns the norms of the whole.
+  Norms sum_members(OperationId operation, double whole_weight, std::span<float* const> targets) {
+    NodeExchange& node = reducer_.node;
+    list_terms(whole_weight);
     if (terms_.empty()) {
       for (float* target : targets) std::fill(target + begin_, target + end_, 0.0F);
     }
@@ -175,39 +198,41 @@ class Reducer::Buffer final : public GradientBuffer {
     return result;
   }
 
-  // The domain's weighted sum goes to its leader, the leaders add theirs, and each domain scales.
   Reduction reduce_between_domains(OperationId operation) {
     NodeExchange& node = reducer_.node;
-    const Reduction local = sum_shares();
-    const Norms norms = sum_members(operation, 1, std::span(members_).first(1));
-    if (reducer_.domain.index() == 0) {
-      node.own().outcome = exchange(operation, local, local.scatter + norms.terms);
+    Reduction local = sum_shares();
+    // Where a smaller domain leaves this one few rails, all its ranks help before and after them.
+    const bool helps = members_.size() >= 2 * reducer_.rails;
+    const auto targets = std::span(members_).first(helps ? 1 : members_.size());
+    if (helps) {
+      const Norms norms = sum_members(operation, local.weight, targets);
+      local.scatter += local.weight * (norms.terms - norms.result);
+      terms_.assign(local.weight > 0 ? 1 : 0, {members_.front(), 1});
+    } else {
+      list_terms(local.weight);
+    }
+    const std::size_t index = reducer_.domain.index();
+    if (index < rails_) {
+      const Rail::Tally tally{.weight = local.weight,
+                              .scatter = index == 0 ? local.scatter : 0,
+                              .parts = local.parts,
+                              .flags = local.flagged ? 1U : 0U,
+                              .buffer_id = id_};
+      node.own().outcome =
+          reducer_.rail->average({operation, plan_, tally, terms_, targets, factors_});
     }
     node.meet(operation);
-    const Reduction result = node.slots().front().outcome;
-    if (result.weight > 0) {
-      const Term sum{members_.front(), fraction(1, result.weight)};
-      weighted_sum({&sum, 1}, members_, begin_, end_);
+    Reduction result = node.slots().front().outcome;
+    for (const NodeExchange::Slot& slot : node.slots().subspan(1, rails_ - 1)) {
+      result.mean_sqr += slot.outcome.mean_sqr;
+      result.scatter += slot.outcome.scatter;
     }
-    node.meet(operation);
+    if (helps) {
+      for (float* member : std::span(members_).subspan(1))
+        std::copy(members_.front() + begin_, members_.front() + end_, member + begin_);
+      node.meet(operation);
+    }
     return result;
-  }
-
-  Reduction exchange(OperationId operation, const Reduction& local, double weighted_sqr) {
-    Trailer trailer{static_cast<float>(local.weight), static_cast<float>(weighted_sqr),
-                    static_cast<float>(local.parts), local.flagged ? 1.0F : 0.0F};
-    std::memcpy(own_ + size_, &trailer, sizeof(trailer));
-    reducer_.ring->sum(operation, id_, {own_, size_ + kTrailerFloats}, memory_);
-    std::memcpy(&trailer, own_ + size_, sizeof(trailer));
-
-    // The gain scales the update, so the norm must not depend on a node's slices or processor.
-    const double weight = trailer.weight;
-    const double mean_sqr = weight > 0 ? exact_norm(values(), factors_) / (weight * weight) : 0;
-    return {.weight = weight,
-            .mean_sqr = mean_sqr,
-            .scatter = trailer.weighted_sqr - weight * mean_sqr,
-            .parts = static_cast<int>(trailer.parts),
-            .flagged = trailer.flags > 0};
   }
 
   [[noreturn]] void fail(const GroupFailure& failure) {
@@ -224,14 +249,16 @@ class Reducer::Buffer final : public GradientBuffer {
   float* own_ = nullptr;
   std::size_t begin_ = 0;  // this rank's slice
   std::size_t end_ = 0;
+  std::size_t rails_ = 0;
+  TransferPlan plan_;    // of its rail's slice
   Mapping accumulator_;  // the weighted mean of the micro-batches set aside
   const float* factors_ = nullptr;
   Share share_;
   std::vector<Term> terms_;
 };
 
-Reducer::Reducer(ControlPlane& plane, bool shared_memory, const Logger& log)
-    : impl_(std::make_unique<Impl>(plane, shared_memory, log)) {}
+Reducer::Reducer(ControlPlane& plane, bool shared_memory, const Logger& log, Wire wire)
+    : impl_(std::make_unique<Impl>(plane, shared_memory, log, wire)) {}
 
 Reducer::~Reducer() = default;
 

@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cstring>
+#include <map>
 #include <new>
 #include <set>
 
@@ -126,9 +127,10 @@ MemoryDomain::MemoryDomain(ControlPlane& plane, bool enabled, const Logger& log)
   for (int rank = 0; rank < plane.size(); ++rank) {
     if (verdicts[rank].empty()) split_nodes.insert(leader_of[rank]);
   }
-  for (int rank = 0; rank < plane.size(); ++rank) {
-    if (leader_of[rank] == rank || split_nodes.contains(leader_of[rank])) leaders_.push_back(rank);
-  }
+  std::map<int, std::vector<int>> by_first_rank;
+  for (int rank = 0; rank < plane.size(); ++rank)
+    by_first_rank[split_nodes.contains(leader_of[rank]) ? rank : leader_of[rank]].push_back(rank);
+  for (auto& [first, ranks] : by_first_rank) domains_.push_back(std::move(ranks));
   if (!split_nodes.contains(leader)) {
     index_ = plane.group().local_rank();
     size_ = static_cast<int>(others) + 1;

@@ -26,8 +26,8 @@ class MemoryDomain {
 
   [[nodiscard]] int index() const { return index_; }
   [[nodiscard]] int size() const { return size_; }
-  /// The first rank of every domain in the group.
-  [[nodiscard]] const std::vector<int>& leaders() const { return leaders_; }
+  /// The ranks of every domain in the group.
+  [[nodiscard]] const std::vector<std::vector<int>>& domains() const { return domains_; }
 
   /// Collective. `tag` must be equal on all ranks.
   Mapping map_shared(const std::string& tag, std::size_t bytes);
@@ -36,7 +36,7 @@ class MemoryDomain {
   ControlPlane& plane_;
   int index_ = 0;
   int size_ = 1;
-  std::vector<int> leaders_;
+  std::vector<std::vector<int>> domains_;
   std::vector<Descriptor> sockets_;  // the leader's to each member, or a member's to the leader
 };
 

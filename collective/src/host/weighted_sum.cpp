@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <numeric>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "host/weighted_sum.cpp"
@@ -157,20 +156,6 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace limber {
-namespace {
-
-template <class Element>
-double sum_in_lanes(std::size_t size, const Element& element) {
-  std::array<double, 16> sums{};
-  const std::size_t whole = size - size % sums.size();
-  for (std::size_t at = 0; at < whole; at += sums.size()) {
-    for (std::size_t lane = 0; lane < sums.size(); ++lane) sums[lane] += element(at + lane);
-  }
-  for (std::size_t at = whole; at < size; ++at) sums[0] += element(at);
-  return std::accumulate(sums.begin(), sums.end(), 0.0);
-}
-
-}  // namespace
 
 HWY_EXPORT(sum_vectors);
 HWY_EXPORT(sum_weighed);
@@ -181,19 +166,6 @@ Norms weighted_sum(std::span<const Term> terms, std::span<float* const> targets,
     return HWY_DYNAMIC_DISPATCH(sum_weighed)(terms, targets, begin, end, factors);
   }
   return HWY_DYNAMIC_DISPATCH(sum_vectors)(terms, targets, begin, end);
-}
-
-double exact_norm(std::span<const float> values, const float* factors) {
-  // A product of two floats is exact in a double, so fused and separate multiply-adds agree.
-  if (factors == nullptr) {
-    return sum_in_lanes(values.size(), [values](std::size_t at) {
-      return static_cast<double>(values[at]) * values[at];
-    });
-  }
-  return sum_in_lanes(values.size(), [values, factors](std::size_t at) {
-    // Only an absurd gradient overflows here, and it is then taken as not finite.
-    return static_cast<double>(factors[at] * values[at]) * values[at];
-  });
 }
 
 }  // namespace limber

@@ -22,8 +22,4 @@ struct Norms {
 Norms weighted_sum(std::span<const Term> terms, std::span<float* const> targets, std::size_t begin,
                    std::size_t end, const float* factors = nullptr);
 
-/// |values|² in double precision. Slower than weighted_sum(), but it cannot overflow and gives the
-/// same bits on every processor.
-double exact_norm(std::span<const float> values, const float* factors = nullptr);
-
 }  // namespace limber

@@ -37,6 +37,7 @@ std::map<std::string, Field> fields_of(Settings& s) {
       {"limit.non_finite_steps", &s.limit.non_finite_steps},
       {"network.interface", &s.network.interface},
       {"network.shared_memory", &s.network.shared_memory},
+      {"network.wire", &s.network.wire},
       {"log.level", &s.log.level},
       {"log.progress_seconds", &s.log.progress_seconds},
       {"trace.every", &s.trace.every},
@@ -111,6 +112,8 @@ void validate(const Settings& s) {
   at_least("limit.steps", s.limit.steps.value_or(0), 0);
   seconds("limit.seconds", s.limit.seconds.value_or(1), 0.1);
   at_least("limit.non_finite_steps", s.limit.non_finite_steps, 1);
+  require(s.network.wire == "float32" || s.network.wire == "bfloat16", "network.wire",
+          fmt::format("{:?}", s.network.wire), "be float32 or bfloat16");
   log_level(s);
   seconds("log.progress_seconds", s.log.progress_seconds, 0);
   validate_schedule("trace", s.trace);

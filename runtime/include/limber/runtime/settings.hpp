@@ -30,6 +30,7 @@ struct Settings {
   struct Network {
     std::string interface;  ///< For traffic between nodes; empty picks one.
     bool shared_memory = true;
+    std::string wire = "float32";  ///< Or bfloat16, for gradients between nodes.
   };
   struct Log {
     std::string level = "info";    ///< debug, info, warning, error or off.

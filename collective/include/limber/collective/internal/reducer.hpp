@@ -50,11 +50,14 @@ class GradientBuffer {
   virtual void weigh_norms(std::span<const float> /*factors*/) {}
 };
 
+/// How gradients travel between nodes.
+enum class Wire : std::uint8_t { kFloat32, kBfloat16 };
+
 /// The data plane for host memory: in place within a node, and through Gloo between nodes.
 class Reducer {
  public:
   /// Collective.
-  Reducer(ControlPlane& plane, bool shared_memory, const Logger& log);
+  Reducer(ControlPlane& plane, bool shared_memory, const Logger& log, Wire wire = Wire::kFloat32);
   ~Reducer();
 
   /// Collective. The buffer starts zeroed, and must not outlive the reducer.
