@@ -8,6 +8,7 @@ limber_add_program(balance_trainer SOURCES balance_trainer.cpp LINK limber::limb
 limber_add_program(checkpoint_bench SOURCES checkpoint_bench.cpp LINK limber::limber)
 limber_add_program(fit_bench SOURCES fit_bench.cpp LINK limber::fit limber_tables)
 limber_add_program(idle_trainer SOURCES idle_trainer.cpp LINK limber::limber)
+limber_add_program(nodes_bench SOURCES nodes_bench.cpp LINK limber::limber MPI::MPI_CXX)
 limber_add_program(overhead_bench SOURCES overhead_bench.cpp LINK fashion_mnist_parts)
 limber_add_program(resize_trainer SOURCES resize_trainer.cpp LINK limber::limber)
 limber_add_program(reduce_bench SOURCES reduce_bench.cpp LINK limber::limber MPI::MPI_CXX gloo)
@@ -17,7 +18,7 @@ if(TARGET limber_cuda_headers) # scripts/gpu-check runs these
 endif()
 
 if(LIMBER_BUILD_TESTS)
-  foreach(name adapt balance checkpoint fit growth launch network overhead reduce resize step)
+  foreach(name adapt balance checkpoint fit growth launch network nodes overhead reduce resize step)
     add_test(NAME Benchmark.${name} COMMAND ${PROJECT_SOURCE_DIR}/scripts/bench ${name} --tiny)
     set_tests_properties(Benchmark.${name} PROPERTIES TIMEOUT 600 LABELS bench SKIP_RETURN_CODE 77
                          ENVIRONMENT BENCH_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY})

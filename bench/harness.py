@@ -1,11 +1,12 @@
 """What the benchmarks that start whole jobs share. Each takes the bin folder, then maybe --tiny."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -57,6 +58,27 @@ def figures_of(process: subprocess.Popen[str], status: int = STOPPED) -> Figures
     out = finish(process, status)
     printed = json.loads(out[out.rindex("{") :])
     return {key: value for key, value in printed.items() if not isinstance(value, str)}
+
+
+def run_ranks(commands: Sequence[Sequence[object]], directory: Path | str) -> Figures:
+    """Runs one command for each rank, with no launcher, and returns the first one's figures."""
+    with ExitStack() as stack:
+        ranks = []
+        for rank, command in enumerate(commands):
+            place = {"LIMBER_DIR": directory, "LIMBER_RANK": rank, "LIMBER_REPLICAS": len(commands)}
+            process = subprocess.Popen(
+                [str(word) for word in command],
+                env=os.environ | {name: str(value) for name, value in place.items()},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+            ranks.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        figures = figures_of(ranks[0], 0)
+        for process in ranks[1:]:
+            finish(process, 0)
+        return figures
 
 
 def medians(runs: Sequence[Figures]) -> Figures:

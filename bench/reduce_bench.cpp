@@ -10,12 +10,10 @@
 #include <limber/limber.hpp>
 #include <limits>
 
-#include "measure.hpp"
+#include "reduction_timer.hpp"
 
 namespace limber::bench {
 namespace {
-
-constexpr std::size_t kKiB = 1024 / sizeof(float);
 
 struct Medians {
   double limber, mpi, gloo, copy;
@@ -36,19 +34,11 @@ class Contest {
     Gradients gradients(job_, size, {.zero_on_advance = false});
     std::vector<float> plain(size);
     std::vector<float> copy(size);
-    pool_.resize(2 * size);
-    fill_randomly(pool_);
+    ReductionTimer time(size);
     std::vector<double> limber, mpi, gloo, memcpy;
     for (int round = 0; round < rounds; ++round) {
-      for (auto& step : driver_.micro_batches(driver_.begin_step().value())) {
-        limber.push_back(time(gradients.span(), [&] {
-          if (!step.reduce(gradients)) throw Error("the reduction failed");
-        }));
-      }
-      mpi.push_back(time(plain, [&] {
-        MPI_Allreduce(MPI_IN_PLACE, plain.data(), static_cast<int>(size), MPI_FLOAT, MPI_SUM,
-                      MPI_COMM_WORLD);
-      }));
+      limber.push_back(time.limber(driver_, gradients));
+      mpi.push_back(time.mpi(plain));
       gloo.push_back(time(plain, [&] { gloo_sum(plain); }));
       memcpy.push_back(time(plain, [&] { std::ranges::copy(plain, copy.begin()); }));
     }
@@ -57,16 +47,6 @@ class Contest {
   }
 
  private:
-  // Writes the buffer afresh, as a backward pass would, and gives the slowest rank's time.
-  template <class Action>
-  double time(std::span<float> buffer, const Action& action) {
-    std::copy_n(&pool_[random_() % buffer.size()], buffer.size(), buffer.begin());
-    MPI_Barrier(MPI_COMM_WORLD);
-    double seconds = seconds_of(action);
-    MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-    return seconds;
-  }
-
   void gloo_sum(std::span<float> values) {
     gloo::AllreduceOptions options(gloo_);
     options.setOutput(values.data(), values.size());
@@ -79,8 +59,6 @@ class Contest {
   Job& job_;
   StepDriver driver_;
   std::shared_ptr<gloo::rendezvous::Context> gloo_;
-  std::vector<float> pool_;
-  std::minstd_rand random_;
 };
 
 void compare(Job& job, bool tiny) {

@@ -1,10 +1,12 @@
-// usage: torch_bench mlp|conv STEPS default|thread|no-thread
+// usage: torch_bench mlp|conv|transformer STEPS default|thread|no-thread
 // Times the steps of a LibTorch model at a local batch of 64. torch_ddp.py does the same under DDP.
 
+#include <torch/nn/modules/normalization.h>
 #include <torch/optim/sgd.h>
 #include <torch/utils.h>
 
 #include <chrono>
+#include <cmath>
 #include <limber/torch.hpp>
 
 #include "fashion_conv/net.hpp"
@@ -18,10 +20,45 @@ torch::nn::Sequential make_mlp() {
   return nn::Sequential(nn::Flatten(), nn::Linear(784, 256), nn::ReLU(), nn::Linear(256, 10));
 }
 
-// Both models fit in one bucket of the usual size, which leaves a thread nothing to do.
+constexpr std::int64_t kTokens = 7;  // an image's, of four rows each
+constexpr std::int64_t kWidth = 256;
+constexpr std::int64_t kHeads = 4;
+
+struct Block : torch::nn::Module {
+  torch::Tensor forward(torch::Tensor x) {
+    const auto heads = split(norm1(x)).view({-1, kTokens, 3, kHeads, kWidth / kHeads});
+    const auto parts = heads.permute({2, 0, 3, 1, 4}).unbind();
+    const auto scores = parts[0].matmul(parts[1].transpose(2, 3)) / std::sqrt(kWidth / kHeads);
+    x = x + merge(scores.softmax(-1).matmul(parts[2]).transpose(1, 2).flatten(2));
+    return x + down(torch::gelu(up(norm2(x))));
+  }
+
+  template <class Layer, class... Options>
+  Layer add(const Options&... options) {
+    return register_module(std::to_string(children().size()), Layer(options...));
+  }
+
+  torch::nn::LayerNorm norm1 = add<torch::nn::LayerNorm>(std::vector{kWidth});
+  torch::nn::Linear split = add<torch::nn::Linear>(kWidth, 3 * kWidth);
+  torch::nn::Linear merge = add<torch::nn::Linear>(kWidth, kWidth);
+  torch::nn::LayerNorm norm2 = add<torch::nn::LayerNorm>(std::vector{kWidth});
+  torch::nn::Linear up = add<torch::nn::Linear>(kWidth, 4 * kWidth);
+  torch::nn::Linear down = add<torch::nn::Linear>(4 * kWidth, kWidth);
+};
+
+torch::nn::Sequential make_transformer() {
+  namespace nn = torch::nn;
+  nn::Sequential net(nn::Flatten(), nn::Unflatten(1, std::vector{kTokens, 784 / kTokens}),
+                     nn::Linear(784 / kTokens, kWidth));
+  for (int layer = 0; layer < 4; ++layer) net->push_back(std::make_shared<Block>());
+  net->push_back(nn::Flatten());
+  net->push_back(nn::Linear(kTokens * kWidth, 10));
+  return net;
+}
+
 limber::TorchOptions options_for(const std::string& mode) {
   if (mode == "default") return {};
-  return {.bucket_bytes = 8 << 10, .overlap = mode == "thread"};
+  return {.overlap = mode == "thread"};
 }
 
 struct Noise {
@@ -39,7 +76,9 @@ void time_steps(limber::Job& job, const std::string& name, int steps, const std:
   using Clock = std::chrono::steady_clock;
   torch::set_num_threads(1);
   torch::manual_seed(job.rank());
-  auto net = name == "mlp" ? make_mlp() : fashion::make_conv_net();
+  auto net = name == "mlp"    ? make_mlp()
+             : name == "conv" ? fashion::make_conv_net()
+                              : make_transformer();
   torch::optim::SGD sgd(net->parameters(), torch::optim::SGDOptions(1e-4).momentum(0.9));
   limber::TorchModel model(job, "net", *net, sgd, options_for(mode));
 
