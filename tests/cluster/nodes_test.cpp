@@ -36,7 +36,7 @@ class Nodes : public ClusterTest {
   std::unique_ptr<Process> start_rank(int rank, const Placement& placement,
                                       const Environment& environment = {}) {
     return std::make_unique<Process>(
-        hosts->on(placement[rank]) + ledger(),
+        hosts->on(placement[rank]) + ledger() + sizes,
         as_rank(rank, static_cast<int>(placement.size()), directory, environment));
   }
 
@@ -80,6 +80,7 @@ class Nodes : public ClusterTest {
 
   const Environment impatient{{"LIMBER_TIMEOUT_HEARTBEAT", "2"}};
   std::unique_ptr<Hosts> hosts;
+  Arguments sizes;
 };
 
 // Writes the last step's mean gradient, and then its gain, which depends on every rank's norms.
@@ -309,6 +310,7 @@ TEST_F(Nodes, AllOfThreeHostsSaveWhenOneIsCutOff) {
 }
 
 TEST_F(Nodes, NoticeACutThatHeartbeatsDoNotCross) {
+  sizes = {"samples=16000", "batch=1000"};  // a smaller gradient goes through rank 0 alone
   const Ranks ranks = start_training({0, 1, 2}, impatient);
   hosts->drop_packets(1, 2);
   expect_rescue(ranks, "gradients from rank [12] have not reached it for 2 s");

@@ -57,6 +57,8 @@ TEST_F(ElasticNodes, LeaveTheJobToTheLargerSideOfAPartitionEvenWithoutRank0) {
 }
 
 TEST_F(ElasticNodes, DropOneOfTwoThatCannotReachEachOther) {
+  options.samples = 16000;  // a smaller gradient goes through rank 0 alone
+  options.loader.batch_size = 1000;
   placement = {0, 1, 2};
   settings = {{"LIMBER_TIMEOUT_HEARTBEAT", "2"}};
   launch(3, 1, 3);
