@@ -1,4 +1,5 @@
-// Open MPI's in-place allreduce time ÷ that of step.reduce. Runs under mpirun.
+// usage: reduce_bench KIB ROUNDS [KIB ROUNDS]...
+// Times step.reduce, Open MPI's and Gloo's allreduce and a memcpy, for bench/reduce.
 
 #include <gloo/allreduce.h>
 #include <gloo/math.h>
@@ -8,7 +9,6 @@
 #include <mpi.h>
 
 #include <limber/limber.hpp>
-#include <limits>
 
 #include "reduction_timer.hpp"
 
@@ -61,21 +61,14 @@ class Contest {
   std::shared_ptr<gloo::rendezvous::Context> gloo_;
 };
 
-void compare(Job& job, bool tiny) {
-  using Sizes = std::vector<std::pair<std::size_t, int>>;  // in KiB, with the rounds of each
+void compare(Job& job, std::span<char*> arguments) {
   Contest contest(job);
-  double worst = std::numeric_limits<double>::infinity();
-  job.log("{:>10} {:>12} {:>12} {:>12} {:>12} {:>14}", "KiB", "Limber µs", "Open MPI µs", "Gloo µs",
-          "memcpy µs", "MPI ÷ Limber");
-  for (const auto& [kib, rounds] :
-       tiny ? Sizes{{4, 3}} : Sizes{{64, 1001}, {1024, 301}, {16384, 41}, {65536, 21}}) {
-    const Medians times = contest.run(kib * kKiB, rounds);
-    worst = std::min(worst, times.mpi / times.limber);
-    job.log("{:>10} {:>12.1f} {:>12.1f} {:>12.1f} {:>12.1f} {:>14.2f}", kib, 1e6 * times.limber,
-            1e6 * times.mpi, 1e6 * times.gloo, 1e6 * times.copy, times.mpi / times.limber);
+  for (; arguments.size() >= 2; arguments = arguments.subspan(2)) {
+    const std::size_t kib = std::stoul(arguments[0]);
+    const Medians times = contest.run(kib * kKiB, std::stoi(arguments[1]));
+    job.log(R"({{"kib": {}, "limber": {}, "mpi": {}, "gloo": {}, "copy": {}}})", kib, times.limber,
+            times.mpi, times.gloo, times.copy);
   }
-  job.group().barrier();
-  if (job.rank() == 0) print_ratio(worst);
 }
 
 }  // namespace
@@ -84,7 +77,7 @@ void compare(Job& job, bool tiny) {
 int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
   const int status = limber::run({.log = {.level = "warning"}}, [&](limber::Job& job) {
-    limber::bench::compare(job, limber::bench::is_tiny(argc, argv));
+    limber::bench::compare(job, std::span(argv, argc).subspan(1));
   });
   MPI_Finalize();
   return status;

@@ -1,0 +1,53 @@
+"""Runs a program that times Open MPI's allreduce beside step.reduce, with Open MPI at its best."""
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Sequence
+
+from harness import TINY, Figures, finish
+
+Variables = dict[str, str]
+
+MPIRUN = ["mpirun", "--allow-run-as-root"]
+TUNED = {
+    "OMPI_MCA_coll_tuned_use_dynamic_rules": "1",
+    "OMPI_MCA_coll_tuned_allreduce_algorithm_segmentsize": str(1 << 19),
+    # Or else its scratch memory would be mapped anew for every call.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+}
+
+
+def set_ups(*transports: Variables) -> list[Variables]:
+    """As installed, and then with recursive doubling, two rings and Rabenseifner's algorithm."""
+    tuned = [
+        TUNED | transport | {"OMPI_MCA_coll_tuned_allreduce_algorithm": algorithm}
+        for transport in transports
+        for algorithm in "3456"
+    ]
+    return [{}, *([] if TINY else tuned)]
+
+
+def launch(command: Sequence[object], sizes: dict[int, int], variables: Variables) -> list[Figures]:
+    """A row of seconds for each size, which is given in KiB, with its rounds."""
+    numbers = [number for size in sizes.items() for number in size]
+    with (
+        tempfile.TemporaryDirectory(prefix="limber-bench-") as folder,
+        subprocess.Popen(
+            [str(word) for word in (*command, *numbers)],
+            env=os.environ | {"LIMBER_DIR": folder} | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        ) as mpirun,
+    ):
+        try:
+            return [json.loads(line) for line in finish(mpirun, 0).splitlines()]
+        finally:
+            mpirun.terminate()
+
+
+def lead(row: Figures) -> float:
+    return row["mpi"] / row["limber"]
