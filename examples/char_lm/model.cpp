@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 #include <random>
+#include <utility>
 
 namespace char_lm {
 namespace {
@@ -120,6 +121,9 @@ void Adam::update(std::span<float> weights, std::span<const float> gradient, dou
       std::sqrt(1 - std::pow(kBeta2, summed_gain)) / (1 - std::pow(kBeta1, summed_gain));
   const auto rate = static_cast<float>(learning_rate * std::sqrt(gain) * unbiased);
   const auto to_reference = static_cast<float>(gain);
+  if (std::exchange(unscaled_updates_, 0) > 0) {
+    for (float& square : square_) square *= to_reference;
+  }
   for (std::size_t i = 0; i < weights.size(); ++i) {
     mean_[i] = std::lerp(gradient[i], mean_[i], beta1);
     square_[i] = std::lerp(to_reference * gradient[i] * gradient[i], square_[i], beta2);

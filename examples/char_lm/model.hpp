@@ -44,12 +44,10 @@ class Adam {
   void update(std::span<float> weights, std::span<const float> gradient, double learning_rate,
               double gain, double progress);
 
-  void serialize(auto& archive) {
-    std::int64_t unused = 0;  // its place is kept, so that older checkpoints load
-    archive(unused, mean_, square_);
-  }
+  void serialize(auto& archive) { archive(unscaled_updates_, mean_, square_); }
 
  private:
+  std::int64_t unscaled_updates_ = 0;  // in a checkpoint whose squares are of its own batch
   std::vector<float> mean_;
   std::vector<float> square_;
 };

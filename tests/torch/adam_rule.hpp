@@ -18,11 +18,11 @@ class AdamByFormula {
         kind_(std::move(kind)),
         rate_(parameter.dim() == 1 ? 2 * kRate : kRate) {}
 
-  void update(const Tensor& gradient, double gain, double warmth) {
+  void update(const Tensor& gradient, double gain, double scale, double warmth) {
     if (!gradient.defined()) return;
     summed_gain_ += gain;
     const double rate = rate_ * warmth;
-    kind_ == "RMSprop" ? rmsprop(on_host(gradient), rate / 4, gain)
+    kind_ == "RMSprop" ? rmsprop(on_host(gradient), rate / 4, gain, scale)
                        : adam(on_host(gradient), rate, gain);
   }
 
@@ -44,12 +44,12 @@ class AdamByFormula {
     value = value - rate * gain * mean_ / (1 - std::pow(0.9, summed_gain_)) / spread;
   }
 
-  void rmsprop(const Tensor& gradient, double rate, double gain) {
+  void rmsprop(const Tensor& gradient, double rate, double gain, double scale) {
     // The variance is about a mean in which each gradient counts as its square does.
-    total_ = blend(total_.defined() ? total_ : torch::full_like(value, std::max(gain, 1.0)),
-                   torch::full_like(value, gain), 0.99, gain);
-    mean_ = blend(mean_, gain * gradient, 0.99, gain);
-    square_ = blend(square_, gain * gradient.square(), 0.99, gain);
+    total_ = blend(total_.defined() ? total_ : torch::full_like(value, std::max(scale, 1.0)),
+                   torch::full_like(value, scale), 0.99, gain);
+    mean_ = blend(mean_, scale * gradient, 0.99, gain);
+    square_ = blend(square_, scale * gradient.square(), 0.99, gain);
     const Tensor spread = (square_ - mean_.square() / total_).sqrt() + 1e-4;
     momentum_ = blend(momentum_, gradient / spread / (1 - 0.5), 0.5, gain);
     value = value - rate * gain * momentum_;
@@ -80,7 +80,9 @@ inline void expect_adam_rule(Job& job) {
     for (const Tensor& parameter : parameters) formulas.emplace_back(kind, parameter);
 
     double warmth = 0;
-    const auto warming = [&warmth, rule = scaling::adam()](const ScalingInput& input) {
+    double scale = 0;
+    const auto warming = [&, rule = scaling::adam()](const ScalingInput& input) {
+      scale = input.scale;
       return warmth * rule(input);
     };
     TorchDataset data(Rows(kSamples).stacked());
@@ -95,8 +97,9 @@ inline void expect_adam_rule(Job& job) {
       const Tensor loss = torch::mse_loss(net.forward(step.batch().data), step.batch().target);
       if (!model.backward(step, loss)) continue;
       gains.insert(step.gain());
+      EXPECT_GE(step.lr_factor(), 0);  // which calls the rule
       for (std::size_t at = 0; at < parameters.size(); ++at) {
-        formulas[at].update(parameters[at].grad(), step.gain(), warmth);
+        formulas[at].update(parameters[at].grad(), step.gain(), scale, warmth);
       }
       model.update(step);
       warmth = std::min(1.0, warmth + 0.25);
@@ -119,13 +122,13 @@ struct FixedGradients : nn::Module {
 
   /// Returns the last step's gain, and the length of its update.
   std::pair<double, double> train(Job& job, const std::string& name, optim::Optimizer& optimizer,
-                                  const ScalingRule& rule) {
+                                  const ScalingRule& rule, std::int64_t reference = 1) {
     TorchModel model(job, name, *this, optimizer);
     TorchDataset data(Rows(kSteps * kBatch).stacked());
     DataLoader loader(job, name, data,
                       {.batch_size = kBatch,
                        .max_local_batch_size = 6,
-                       .reference_batch_size = 1,
+                       .reference_batch_size = reference,
                        .scaling = rule,
                        .shuffle = false});
     std::pair<double, double> last;
@@ -199,6 +202,21 @@ inline void expect_bounded_steps_of_a_forgetful_rmsprop(Job& job) {
   const auto [gain, length] = net.train(job, "net", rmsprop, scaling::adam());
   EXPECT_GT(gain, 3);
   EXPECT_LT(length, 10 * kRate * std::sqrt(gain * static_cast<double>(net.noisy->weight.numel())));
+}
+
+/// It divides by the spread of the reference batch's gradient, which four times the batch halves.
+inline void expect_a_centered_rmsprop_to_keep_the_reference_spread(Job& job) {
+  const auto length_for_a_gain_of_one = [&](std::int64_t reference) {
+    FixedGradients net;
+    // Only signal, so that the gain stays far below the scale.
+    optim::RMSprop rmsprop({net.steady->weight},
+                           optim::RMSpropOptions(kRate).alpha(0.9).centered(true));
+    const auto [gain, length] =
+        net.train(job, std::to_string(reference), rmsprop, scaling::adam(), reference);
+    EXPECT_LT(gain, 2);
+    return length / gain;
+  };
+  EXPECT_NEAR(length_for_a_gain_of_one(kBatch / 4) / length_for_a_gain_of_one(kBatch), 0.5, 0.05);
 }
 
 /// The rule's options reach the kernels that update all parameters at once, and it reads no tensor.

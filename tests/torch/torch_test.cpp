@@ -6,6 +6,7 @@
 #include <csignal>
 #include <fstream>
 #include <sstream>
+#include <thread>
 
 #include "adam_rule.hpp"
 #include "awkward_trainers.hpp"
@@ -65,6 +66,42 @@ TEST_F(TorchCpu, MatchesPlainLibTorchAcrossTwoNodes) {
   finish(2, gan("Adam"), &hosts);
   EXPECT_NEAR(std::stod(finish(3, print_adam_gain, &hosts)), std::stod(finish(1, print_adam_gain)),
               1e-3);
+}
+
+TEST_F(TorchCpu, MatchesPlainLibTorchWhileTheReplicasSharesDiffer) {
+  finish(2, [](Job& job) {
+    torch::manual_seed(0);
+    Awkward net;
+    torch::manual_seed(0);
+    Awkward plain;
+    const auto adam = make_optimizer("AdamW", net, kRate);
+    const auto plain_adam = make_optimizer("AdamW", plain, kRate);
+    TorchModel model(job, "net", net, *adam, {.bucket_bytes = 256, .overlap = true});
+    const Rows rows(60 * kBatch);
+    TorchDataset data(Rows(rows).stacked());
+    DataLoader train(job, "train", data,
+                     {.batch_size = kBatch,
+                      .max_local_batch_size = 6,
+                      .shuffle = false,
+                      .balance_replicas = true});
+    std::int64_t at = 0;
+    std::int64_t pieces = 0;
+    for (auto& step : train) {
+      ++pieces;
+      if (job.rank() == 1) std::this_thread::sleep_for(step.size() * std::chrono::milliseconds(1));
+      const Tensor loss = torch::mse_loss(net.forward(step.batch().data), step.batch().target);
+      if (!model.backward(step, loss)) continue;
+      model.update(step);
+      plain_adam->zero_grad();
+      torch::mse_loss(plain.forward(rows.inputs.narrow(0, at, kBatch)),
+                      rows.targets.narrow(0, at, kBatch))
+          .backward();
+      plain_adam->step();
+      at += kBatch;
+    }
+    EXPECT_NE(pieces, 60 * 2);  // which even shares would give
+    EXPECT_LT(distance(flatten(net), flatten(plain)), 1e-4);
+  });
 }
 
 TEST_F(TorchCpu, ReducesABucketWhileBackwardRunsButOnlyInTheLastMicroBatch) {
@@ -245,6 +282,7 @@ TEST_P(Torch, TheAdamRuleCorrectsThePreconditionersBias) {
 
 TEST_P(Torch, TheAdamRuleLeavesACenteredRmspropItsVariance) {
   finish(1, expect_bounded_steps_of_a_forgetful_rmsprop);
+  finish(1, expect_a_centered_rmsprop_to_keep_the_reference_spread);
 }
 
 // Adam takes the same steps whatever a layer's gradient is multiplied by.

@@ -430,7 +430,7 @@ UpdateScaling StepEngine::scaling() const {
   bool scales_moments = false;
   const ScalingInput input{scale(), gain(), progress_before_, &scales_moments};
   const double lr_factor = scaling_(input);
-  return {lr_factor, scales_moments ? input.gain : 1};
+  return {lr_factor, scales_moments, input.gain, input.scale};
 }
 
 }  // namespace limber

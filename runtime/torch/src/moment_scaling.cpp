@@ -36,11 +36,11 @@ struct Plan {
   double factor_after = 1;
 };
 
-// The rule wants v = decay·v + (1 − decay)·gain·g², but an optimizer's two weights sum to 1.
+// The rule wants v = decay·v + (1 − decay)·factor·g², but an optimizer's two weights sum to 1.
 // Keeping the excess in the scale spares a pass over v.
 struct SquareUpdate {
-  SquareUpdate(double decay, double gain, double old_scale)
-      : scale(std::lerp(gain, old_scale, decay)), beta(decay * (old_scale / scale)) {}
+  SquareUpdate(double decay, double factor, double old_scale)
+      : scale(std::lerp(factor, old_scale, decay)), beta(decay * (old_scale / scale)) {}
 
   double scale;
   double beta;
@@ -53,7 +53,12 @@ struct AdamKind {
 
   static at::Tensor rescaled_field(State& state) { return state.max_exp_avg_sq(); }
 
-  static Plan<Options> plan(Options options, double lr_factor, double gain, Cohort cohort) {
+  static double to_reference(const Options& /*options*/, const UpdateScaling& scaling) {
+    return scaling.gain;
+  }
+
+  static Plan<Options> plan(Options options, const UpdateScaling& scaling, Cohort cohort) {
+    const double gain = scaling.gain;
     const auto [beta1, beta2] = options.betas();
     const SquareUpdate square(std::pow(beta2, gain), gain, cohort.history.scale);
     const auto updates = static_cast<double>(cohort.updates);
@@ -64,7 +69,7 @@ struct AdamKind {
     };
     const double lent_beta1 = std::pow(beta1, gain);
     const double root = std::sqrt(square.scale * miscorrection(square.beta, beta2));
-    const double rate = options.lr() * lr_factor / std::sqrt(gain);  // at the reference batch
+    const double rate = options.lr() * scaling.lr_factor / std::sqrt(gain);  // the reference's
     options.betas({lent_beta1, square.beta});
     options.lr(rate * gain * miscorrection(lent_beta1, beta1) / root);
     options.eps(options.eps() / root);
@@ -87,16 +92,22 @@ struct RmsPropKind {
 
   static at::Tensor rescaled_field(State& state) { return state.momentum_buffer(); }
 
-  static Plan<Options> plan(Options options, double lr_factor, double gain, Cohort cohort) {
+  // A batch divides the mean square by its gain, but the variance by its size.
+  static double to_reference(const Options& options, const UpdateScaling& scaling) {
+    return options.centered() ? scaling.scale : scaling.gain;
+  }
+
+  static Plan<Options> plan(Options options, const UpdateScaling& scaling, Cohort cohort) {
+    const double gain = scaling.gain;
     const double least = options.centered() ? std::min(options.alpha(), kLeastCenteredDecay) : 0;
-    const SquareUpdate square(std::max(std::pow(options.alpha(), gain), least), gain,
-                              cohort.history.scale);
+    const SquareUpdate square(std::max(std::pow(options.alpha(), gain), least),
+                              to_reference(options, scaling), cohort.history.scale);
     const double root = std::sqrt(square.scale);
     // The momentum is a sum, not a mean, so a gradient that stands for several counts this often.
     const double momentum = options.momentum();
     const double count = momentum == 1 ? gain : (1 - std::pow(momentum, gain)) / (1 - momentum);
     const double weight = count / root;
-    options.lr(options.lr() * lr_factor * std::sqrt(gain) * weight);
+    options.lr(options.lr() * scaling.lr_factor * std::sqrt(gain) * weight);
     options.alpha(square.beta);
     options.eps(options.eps() / root);
     if (momentum > 0) {  // at zero LibTorch would leave the buffer out
@@ -147,15 +158,17 @@ bool is_a(const optim::Optimizer& optimizer) {
 }  // namespace
 
 template <class Kind>
-void MomentScaling::step_as(optim::Optimizer& optimizer, double lr_factor, double gain,
+void MomentScaling::step_as(optim::Optimizer& optimizer, const UpdateScaling& scaling,
                             const std::function<void()>& step) {
   using Options = typename Kind::Options;
-  // Moments from before the rule applied are taken to be of this batch, unless it is a short one.
-  const MomentHistory assumed{.scale = std::max(gain, 1.0)};
+  const double gain = scaling.gain;
   Groups groups;
   std::vector<std::pair<MomentHistory, double>> outcomes;  // by group, with the factor afterwards
   bool plain = gain == 1;
   for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    const auto& options = static_cast<const Options&>(group.options());
+    // Moments from before the rule applied are taken to be of this batch, unless it is a short one.
+    const MomentHistory assumed{.scale = std::max(Kind::to_reference(options, scaling), 1.0)};
     std::map<Cohort, Tensors> cohorts;
     for (const at::Tensor& parameter : group.params()) {
       if (!parameter.grad().defined()) continue;
@@ -164,15 +177,15 @@ void MomentScaling::step_as(optim::Optimizer& optimizer, double lr_factor, doubl
       cohorts[{updates + 1, history(parameter).value_or(assumed)}].push_back(parameter);
     }
     for (auto& [cohort, parameters] : cohorts) {
-      const Plan<Options> plan =
-          Kind::plan(static_cast<const Options&>(group.options()), lr_factor, gain, cohort);
+      const Plan<Options> plan = Kind::plan(options, scaling, cohort);
       plain = plain && cohort.history == MomentHistory();
       rescale<Kind>(optimizer, parameters, plan.factor_before);
       groups.emplace_back(std::move(parameters), std::make_unique<Options>(plan.options));
       outcomes.push_back({{cohort.history.surplus + (gain - 1), plan.scale}, plan.factor_after});
     }
   }
-  plain ? step_at_scaled_rates(optimizer, lr_factor, step) : step_with(optimizer, groups, step);
+  plain ? step_at_scaled_rates(optimizer, scaling.lr_factor, step)
+        : step_with(optimizer, groups, step);
   for (std::size_t at = 0; at < groups.size(); ++at) {
     const auto& [history, factor] = outcomes[at];
     rescale<Kind>(optimizer, groups[at].params(), factor);
@@ -180,21 +193,21 @@ void MomentScaling::step_as(optim::Optimizer& optimizer, double lr_factor, doubl
   }
 }
 
-void MomentScaling::step(optim::Optimizer& optimizer, double lr_factor, std::optional<double> gain,
+void MomentScaling::step(optim::Optimizer& optimizer, const UpdateScaling& scaling,
                          const std::function<void()>& step) {
+  const bool applies = scaling.scales_moments;
   // A trainer resets an optimizer by clearing its state.
   std::erase_if(histories_, [&](const auto& entry) {
-    return !gain || optimizer.state().count(entry.first) == 0;
+    return !applies || optimizer.state().count(entry.first) == 0;
   });
-  if (gain && is_a<optim::Adam>(optimizer)) {
-    step_as<AdamKind<optim::AdamOptions, optim::AdamParamState>>(optimizer, lr_factor, *gain, step);
-  } else if (gain && is_a<optim::AdamW>(optimizer)) {
-    step_as<AdamKind<optim::AdamWOptions, optim::AdamWParamState>>(optimizer, lr_factor, *gain,
-                                                                   step);
-  } else if (gain && is_a<optim::RMSprop>(optimizer)) {
-    step_as<RmsPropKind>(optimizer, lr_factor, *gain, step);
+  if (applies && is_a<optim::Adam>(optimizer)) {
+    step_as<AdamKind<optim::AdamOptions, optim::AdamParamState>>(optimizer, scaling, step);
+  } else if (applies && is_a<optim::AdamW>(optimizer)) {
+    step_as<AdamKind<optim::AdamWOptions, optim::AdamWParamState>>(optimizer, scaling, step);
+  } else if (applies && is_a<optim::RMSprop>(optimizer)) {
+    step_as<RmsPropKind>(optimizer, scaling, step);
   } else {
-    step_at_scaled_rates(optimizer, lr_factor, step);
+    step_at_scaled_rates(optimizer, scaling.lr_factor, step);
   }
 }
 

@@ -6,6 +6,8 @@
 #include <optional>
 #include <unordered_map>
 
+#include "limber/runtime/internal/adapter.hpp"
+
 namespace limber {
 
 /// Null until the parameter's first update.
@@ -28,9 +30,8 @@ struct MomentHistory {
 /// the rule holds for a subclass and for the fused kernels alike.
 class MomentScaling {
  public:
-  /// Calls `step` once, and leaves the optimizer's groups and options as they were. Without a
-  /// `gain` only the rates are scaled.
-  void step(torch::optim::Optimizer& optimizer, double lr_factor, std::optional<double> gain,
+  /// Calls `step` once, and leaves the optimizer's groups and options as they were.
+  void step(torch::optim::Optimizer& optimizer, const UpdateScaling& scaling,
             const std::function<void()>& step);
 
   /// Nothing if the parameter has not been updated under the rule.
@@ -40,7 +41,7 @@ class MomentScaling {
 
  private:
   template <class Kind>
-  void step_as(torch::optim::Optimizer& optimizer, double lr_factor, double gain,
+  void step_as(torch::optim::Optimizer& optimizer, const UpdateScaling& scaling,
                const std::function<void()>& step);
 
   std::unordered_map<void*, MomentHistory> histories_;  // by parameter

@@ -218,9 +218,9 @@ void OptimizerState::clear_gradients() const {
   }
 }
 
-void OptimizerState::step(double lr_factor, std::optional<double> gain, bool fuse) {
+void OptimizerState::step(const UpdateScaling& scaling, bool fuse) {
   const PlainArithmetic plain;
-  moment_scaling_.step(optimizer_, lr_factor, gain, [&] {
+  moment_scaling_.step(optimizer_, scaling, [&] {
     if (!fuse || !try_fused_step(optimizer_)) optimizer_.step();
   });
 }

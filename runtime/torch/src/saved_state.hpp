@@ -46,9 +46,8 @@ class OptimizerState {
   /// Those that require a gradient now, each once.
   [[nodiscard]] std::vector<at::Tensor> trainable() const;
   void clear_gradients() const;
-  /// A `gain` asks for `scaling::adam()`. `fuse` lets the result differ from LibTorch's own by
-  /// rounding.
-  void step(double lr_factor, std::optional<double> gain, bool fuse);
+  /// `fuse` lets the result differ from LibTorch's own by rounding.
+  void step(const UpdateScaling& scaling, bool fuse);
 
   [[nodiscard]] bool has_second_moment() const;
   /// Of the parameters that have been updated.

@@ -142,7 +142,7 @@ class TorchModel::Impl final : public StepCompanion {
                         : preconditioner_->suspend();
   }
 
-  void update(const Step& step) {
+  void update() {
     if (stage_ != Stage::kReduced || runtime_.phase() != Phase::kUpdating) {
       throw UsageError(
           fmt::format("model \"{}\" takes one update, after its backward or reduce has returned "
@@ -150,10 +150,7 @@ class TorchModel::Impl final : public StepCompanion {
                       name_));
     }
     stage_ = Stage::kIdle;
-    const auto [lr_factor, moment_gain] = step_->scaling();
-    // Any other rule gives a power of 1, and at a gain of 1 the rules agree.
-    const auto gain = moment_gain == step.gain() ? std::optional(moment_gain) : std::nullopt;
-    optimizer_.step(lr_factor, gain, /*fuse=*/device_.is_cuda());
+    optimizer_.step(step_->scaling(), /*fuse=*/device_.is_cuda());
     at::autocast::clear_cache();  // its copies of the weights are stale
   }
 
@@ -285,8 +282,8 @@ bool TorchModel::reduce_together(Step& step, std::span<TorchModel* const> models
   return Impl::reduce(step, prepared);
 }
 
-void TorchModel::update(const Step& step) {
-  impl_->update(step);
+void TorchModel::update(const Step& /*step*/) {
+  impl_->update();
 }
 
 void detail::seed_torch_on_host(std::uint64_t seed) {

@@ -28,7 +28,9 @@ enum class Phase {
 /// What the loader's ScalingRule asks of a step's update.
 struct UpdateScaling {
   double lr_factor = 1;
-  double moment_gain = 1;  ///< The power that an optimizer's betas are raised to.
+  bool scales_moments = false;  ///< As `scaling::adam()` does.
+  double gain = 1;
+  double scale = 1;
 };
 
 /// Follows a loader's current micro-batch.
