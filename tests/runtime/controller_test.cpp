@@ -114,6 +114,19 @@ TEST(Controller, IgnoresAStallThatDoesNotRecur) {
   EXPECT_GT(job.quality(), 0.97) << job.split.batch_size;
 }
 
+TEST(Controller, DoesNotLetAStallChangeWhatItMakesOfRecurringWork) {
+  const auto batch_after = [](double stall) {
+    Simulation job({.shard_seconds = 0.002, .shard_samples = 2000});
+    job.run(300);
+    job.stall(stall);
+    job.run(100);
+    job.restart();
+    job.run(3000);
+    return job.split.batch_size;
+  };
+  EXPECT_LE(batch_after(6000), batch_after(0));
+}
+
 TEST(Controller, MovesWithinThirtySlowStepsOnOneReplica) {
   Simulation job({.fixed_seconds = 1, .replicas = 1});
   job.run(30);

@@ -45,12 +45,13 @@ double share_of_steps(const ProfileTable& booked, const Totals& all) {
 
 }  // namespace
 
-void book_irregular_time(ProfileRow& row, std::int64_t steps, std::int64_t micro_batches,
-                         double seconds) {
-  row += {.accum_count = steps * (micro_batches - 1),
-          .optim_count = steps,
-          .optim_step_time = seconds,
-          .optim_step_time_sqr = seconds * seconds};
+void book_irregular_time(CostRecord& record, const ProfileKey& key, std::int64_t steps,
+                         std::int64_t micro_batches, double seconds) {
+  if (seconds > record.longest_burst) std::swap(seconds, record.longest_burst);
+  record.irregular_rows[key] += {.accum_count = steps * (micro_batches - 1),
+                                 .optim_count = steps,
+                                 .optim_step_time = seconds,
+                                 .optim_step_time_sqr = seconds * seconds};
 }
 
 ProfileTable with_irregular_time(ProfileTable rows, const ProfileTable& booked) {
@@ -62,14 +63,12 @@ ProfileTable with_irregular_time(ProfileTable rows, const ProfileTable& booked) 
     all.seconds += row.optim_step_time;
     squares += row.optim_step_time_sqr;
   }
+  if (all.seconds <= 0) return rows;
   all.burst = squares / all.seconds;
-  // One burst is left out, so a stall counts only once it recurs.
-  const double seconds = all.seconds - all.burst;
-  if (!(all.seconds > 0 && seconds > 0)) return rows;
 
   const double share = share_of_steps(booked, all);
-  const double per_step = share * seconds / all.steps;
-  const double per_sample = (1 - share) * seconds / all.samples;
+  const double per_step = share * all.seconds / all.steps;
+  const double per_sample = (1 - share) * all.seconds / all.samples;
   for (auto& [key, row] : rows) {
     const double per_micro_batch = per_sample * static_cast<double>(key.local_bsz);
     row.accum_step_time += per_micro_batch * static_cast<double>(row.accum_count);

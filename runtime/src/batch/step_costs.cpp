@@ -114,7 +114,7 @@ void StepCosts::finish(const Lap& lap, std::int64_t micro_batches) {
   }
   const double step = (regular.accum_step_time + regular.optim_step_time) /
                       static_cast<double>(regular.optim_count);
-  book_irregular_time(record_.irregular_rows[key_], lap.steps, micro_batches,
+  book_irregular_time(record_.costs, key_, lap.steps, micro_batches,
                       lap.seconds - step * static_cast<double>(lap.steps));
 
   const double log_pace = std::log(pace_of(regular));
@@ -158,7 +158,7 @@ void StepCosts::filter(std::size_t level, double log_pace) {
 void StepCosts::forget_stale_sizes() {
   for (auto& [local_bsz, size] : sizes_) {
     if (size.legs.optim_count == 0 || staleness(size) <= kColdError) continue;
-    size.legs = record_.steadied_rows[{key_.num_nodes, key_.num_replicas, local_bsz}] = {};
+    size.legs = record_.costs.steadied_rows[{key_.num_nodes, key_.num_replicas, local_bsz}] = {};
     sizes_.at(key_.local_bsz).legs = {};  // its parts' shares have changed too
   }
 }
@@ -172,7 +172,7 @@ double StepCosts::staleness(const Size& size) const {
 }
 
 ProfileTable StepCosts::known_rows() const {
-  ProfileTable table = record_.steadied_rows;
+  ProfileTable table = record_.costs.steadied_rows;
   table.insert(record_.profile.begin(), record_.profile.end());
   std::erase_if(table, [](const auto& entry) { return entry.second == ProfileRow(); });
   return table;
@@ -181,10 +181,10 @@ ProfileTable StepCosts::known_rows() const {
 ProfileTable StepCosts::steady() {
   for (const auto& [local_bsz, size] : sizes_) {
     if (laps_ == 0 || size.legs.optim_count == 0) continue;
-    record_.steadied_rows[{key_.num_nodes, key_.num_replicas, local_bsz}] =
+    record_.costs.steadied_rows[{key_.num_nodes, key_.num_replicas, local_bsz}] =
         at_pace(size.legs, std::exp(unknowns_[size.unknown].mean + mean_slowness_));
   }
-  return with_irregular_time(known_rows(), record_.irregular_rows);
+  return with_irregular_time(known_rows(), record_.costs.irregular_rows);
 }
 
 std::map<std::int64_t, double> StepCosts::doubts() const {

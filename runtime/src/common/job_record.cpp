@@ -45,8 +45,9 @@ double NoiseRecord::grad_var(std::int64_t batch_size) const {
 std::string encode_job_record(const JobRecord& record) {
   nlohmann::json json = record;
   json["profile"] = profile_to_json(record.profile);
-  json["steadied_rows"] = profile_to_json(record.steadied_rows);
-  json["irregular_rows"] = profile_to_json(record.irregular_rows);
+  json["steadied_rows"] = profile_to_json(record.costs.steadied_rows);
+  json["irregular_rows"] = profile_to_json(record.costs.irregular_rows);
+  json["longest_burst"] = record.costs.longest_burst;
   return json.dump(1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
@@ -55,8 +56,10 @@ JobRecord decode_job_record(std::string_view json) {
     const auto parsed = nlohmann::json::parse(json);
     auto record = parsed.get<JobRecord>();
     record.profile = profile_from_json(parsed.at("profile"));
-    record.steadied_rows = profile_from_json(parsed.value("steadied_rows", nlohmann::json()));
-    record.irregular_rows = profile_from_json(parsed.value("irregular_rows", nlohmann::json()));
+    record.costs.steadied_rows = profile_from_json(parsed.value("steadied_rows", nlohmann::json()));
+    record.costs.irregular_rows =
+        profile_from_json(parsed.value("irregular_rows", nlohmann::json()));
+    record.costs.longest_burst = parsed.value("longest_burst", 0.0);
     return record;
   } catch (const nlohmann::json::exception& error) {
     throw Error(fmt::format("state \"{}\" is malformed: {}", kJobRecordState, error.what()));

@@ -145,9 +145,7 @@ std::string Checkpointer::encode_position() const {
 }
 
 std::string Checkpointer::encode_profile() const {
-  return encode_job_record({.profile = record_.profile,
-                            .steadied_rows = record_.steadied_rows,
-                            .irregular_rows = record_.irregular_rows});
+  return encode_job_record({.profile = record_.profile, .costs = record_.costs});
 }
 
 void Checkpointer::label(Snapshot& snapshot, const std::string& loss) {
@@ -156,8 +154,7 @@ void Checkpointer::label(Snapshot& snapshot, const std::string& loss) {
   if (job_.plane.rank() != 0) {
     JobRecord timings = decode_job_record(rank_0_profile_);
     record.profile = std::move(timings.profile);
-    record.steadied_rows = std::move(timings.steadied_rows);
-    record.irregular_rows = std::move(timings.irregular_rows);
+    record.costs = std::move(timings.costs);
   }
   snapshot.step = record.step;
   snapshot.epoch = record.epoch;

@@ -21,7 +21,8 @@ HeldState HeldState::of(std::shared_ptr<Snapshot> states) {
   Standing standing{{record.step, exact ? 1 : 0, record.section, record.epoch, passes,
                      std::ssize(record.done_once), record.finish_reason ? 1 : 0}};
   // Timings differ by rank, and so may whatever an inexact state has caught half done.
-  record.profile = record.steadied_rows = record.irregular_rows = {};
+  record.profile = {};
+  record.costs = {};
   standing.name = fmt::format("{:x}-{:x}", checksum_of(encode_job_record(record)),
                               exact ? 0 : std::random_device()());
   return {std::move(states), std::move(standing)};

@@ -52,6 +52,15 @@ struct ResumePoint {
   friend bool operator==(const ResumePoint&, const ResumePoint&) = default;
 };
 
+/// What the batch controller has learnt beyond the profile.
+struct CostRecord {
+  /// Its corrections for drift. An empty row is one to ignore.
+  ProfileTable steadied_rows;
+  /// The time that those rows leave out, as it came in bursts or between steps.
+  ProfileTable irregular_rows;
+  double longest_burst = 0;  ///< In seconds. It is in no row.
+};
+
 /// Limber's own part of a checkpoint. Nothing in it depends on the rank or the replica count.
 struct JobRecord {
   std::uint64_t seed = 0;
@@ -72,10 +81,7 @@ struct JobRecord {
   std::set<std::string> done_once;
   std::map<std::string, LoaderRecord> loaders;
   ProfileTable profile;
-  /// The batch controller's corrections to the profile for drift. An empty row is one to ignore.
-  ProfileTable steadied_rows;
-  /// The time that those rows leave out, as it came in bursts or between steps.
-  ProfileTable irregular_rows;
+  CostRecord costs;
 };
 
 /// The name of the checkpoint state that holds the JobRecord, as JSON.
