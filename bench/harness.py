@@ -13,6 +13,8 @@ from statistics import median
 BIN = Path(sys.argv[1])
 TINY = "--tiny" in sys.argv[2:]
 STOPPED = 143
+# Or else glibc would map large scratch buffers anew each time, and fault their pages in.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 Figures = dict[str, float]
 

@@ -6,17 +6,14 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 
-from harness import TINY, Figures, finish
+from harness import KEEP_FREED_MEMORY, TINY, Figures, finish
 
 Variables = dict[str, str]
 
 MPIRUN = ["mpirun", "--allow-run-as-root"]
-TUNED = {
+TUNED = KEEP_FREED_MEMORY | {
     "OMPI_MCA_coll_tuned_use_dynamic_rules": "1",
     "OMPI_MCA_coll_tuned_allreduce_algorithm_segmentsize": str(1 << 19),
-    # Or else its scratch memory would be mapped anew for every call.
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
 }
 
 

@@ -56,7 +56,7 @@ def time_steps(name: str, steps: int, rank: int, bucket_mib: int) -> dict[str, f
     torch.set_num_threads(1)
     torch.manual_seed(rank)
     net = nn.Sequential(*make_layers(name))
-    sgd = torch.optim.SGD(net.parameters(), lr=1e-4, momentum=0.9)
+    sgd = torch.optim.SGD(net.parameters(), lr=1e-4, momentum=0.9, fused=True)
     images, labels = torch.randn(LOCAL_BATCH, 1, 28, 28), torch.randint(10, (LOCAL_BATCH,))
 
     def train(forward: Callable[[object], object], count: int) -> float:
