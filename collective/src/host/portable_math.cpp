@@ -31,26 +31,47 @@ HWY_INLINE double sum_in_lanes(std::size_t size, const Element& element) {
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
-template <class Factor>
-HWY_INLINE BlendNorms blend_in_lanes(float* HWY_RESTRICT values, std::size_t size, float own_share,
-                                     const float* HWY_RESTRICT other, float other_share,
-                                     const Factor& factor) {
-  constexpr std::size_t kLanes = 32;
-  std::array<float, kLanes> results{}, distances{};
-  const auto blend_one = [&](std::size_t at, std::size_t lane) {
-    const float distance = values[at] - other[at];
-    const float result = own_share * values[at] + other_share * other[at];
-    results[lane] += factor(at) * result * result;
-    distances[lane] += factor(at) * distance * distance;
-    values[at] = result;
-  };
-  const std::size_t whole = size - size % kLanes;
-  for (std::size_t at = 0; at < whole; at += kLanes) {
-    for (std::size_t lane = 0; lane < kLanes; ++lane) blend_one(at + lane, lane);
+// Of one width on every processor. Arrays of sums would not stay in registers.
+using Floats = float __attribute__((vector_size(32)));
+
+template <bool kWeighed, class Lanes>
+struct Blender {
+  HWY_INLINE void operator()(float* values, const float* other, const float* factors) {
+    Lanes own{}, theirs{}, factor{};
+    std::memcpy(&own, values, sizeof(Lanes));
+    std::memcpy(&theirs, other, sizeof(Lanes));
+    if (kWeighed) std::memcpy(&factor, factors, sizeof(Lanes));
+    const Lanes distance = own - theirs;
+    const Lanes result = own_share * own + other_share * theirs;
+    results += (kWeighed ? factor * result : result) * result;
+    distances += (kWeighed ? factor * distance : distance) * distance;
+    std::memcpy(values, &result, sizeof(Lanes));
   }
-  for (std::size_t at = whole; at < size; ++at) blend_one(at, 0);
-  return {std::accumulate(results.begin(), results.end(), 0.0),
-          std::accumulate(distances.begin(), distances.end(), 0.0)};
+
+  float own_share, other_share;
+  Lanes results{}, distances{};
+};
+
+template <bool kWeighed>
+HWY_INLINE BlendNorms blend_in_lanes(float* values, std::size_t size, float own_share,
+                                     const float* other, float other_share, const float* factors) {
+  constexpr std::size_t kLanes = sizeof(Floats) / sizeof(float);
+  Blender<kWeighed, Floats> even{own_share, other_share}, odd{own_share, other_share};
+  Blender<kWeighed, float> rest{own_share, other_share};
+  std::size_t at = 0;
+  for (; at + 2 * kLanes <= size; at += 2 * kLanes) {
+    even(values + at, other + at, factors + at);
+    odd(values + at + kLanes, other + at + kLanes, factors + at + kLanes);
+  }
+  for (; at < size; ++at) rest(values + at, other + at, factors + at);
+  const Floats results = even.results + odd.results;
+  const Floats distances = even.distances + odd.distances;
+  BlendNorms norms{rest.results, rest.distances};
+  for (std::size_t lane = 0; lane < kLanes; ++lane) {
+    norms.result += results[lane];
+    norms.distance += distances[lane];
+  }
+  return norms;
 }
 
 }  // namespace
@@ -68,11 +89,9 @@ double norm_loop(const float* values, std::size_t size, const float* factors) {
 
 BlendNorms blend_loop(float* values, std::size_t size, float own_share, const float* other,
                       float other_share, const float* factors) {
-  if (factors == nullptr)
-    return blend_in_lanes(values, size, own_share, other, other_share,
-                          [](std::size_t) { return 1.0F; });
-  return blend_in_lanes(values, size, own_share, other, other_share,
-                        [factors](std::size_t at) { return factors[at]; });
+  return factors == nullptr
+             ? blend_in_lanes<false>(values, size, own_share, other, other_share, /*unread*/ other)
+             : blend_in_lanes<true>(values, size, own_share, other, other_share, factors);
 }
 
 void pack_loop(const float* values, std::size_t size, std::byte* packed) {
