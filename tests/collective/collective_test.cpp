@@ -1,5 +1,8 @@
 #include <gmock/gmock.h>
 #include <hwy/targets.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <cmath>
 #include <limits>
@@ -11,6 +14,21 @@
 #include "host/weighted_sum.hpp"
 #include "limber/collective/internal/reducer.hpp"
 #include "support/cluster.hpp"
+
+namespace {
+
+int wmem_max = std::numeric_limits<int>::max();
+
+}  // namespace
+
+// Stands in for net.core.wmem_max, which is the whole machine's.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
+extern "C" int setsockopt(int socket, int level, int name, const void* value,
+                          socklen_t size) noexcept {
+  if (level == SOL_SOCKET && name == SO_SNDBUF && *static_cast<const int*>(value) > wmem_max)
+    value = &wmem_max;
+  return static_cast<int>(::syscall(SYS_setsockopt, socket, level, name, value, size));
+}
 
 namespace limber::test {
 namespace {
@@ -211,13 +229,16 @@ TEST(TransferPlans, CoverTheRangeAndNeverWaitForEachOther) {
   for (int trial = 0; trial < 100; ++trial) {
     const int nodes = 2 + trial % 11;
     const std::size_t end = 32 + random() % (std::size_t{8} << trial % 20);
+    const std::size_t max_block =
+        trial % 3 == 0 ? 700 + random() % 9000 : TransferPlan::kMaxBlockFloats;
     std::vector<TransferPlan> plans(nodes);
-    for (int node = 0; node < nodes; ++node) plans[node] = TransferPlan(node, nodes, 32, end);
+    for (int node = 0; node < nodes; ++node)
+      plans[node] = TransferPlan(node, nodes, 32, end, max_block);
     EXPECT_TRUE(completes(plans)) << nodes << " nodes, to " << end;
     std::size_t covered = 32;
     for (const auto& [begin, size] : plans[0].blocks) {
       EXPECT_EQ(std::exchange(covered, begin + size), begin);
-      EXPECT_LE(size, TransferPlan::kMaxBlockFloats);
+      EXPECT_LE(size, max_block);
     }
     EXPECT_EQ(covered, end);
   }
@@ -226,9 +247,11 @@ TEST(TransferPlans, CoverTheRangeAndNeverWaitForEachOther) {
 struct Plane {
   int ranks;
   bool shared_memory;
+  int last_wmem_max = 212'992;  // the last rank's; this is Linux's default
 
   friend std::ostream& operator<<(std::ostream& out, const Plane& plane) {
-    return out << plane.ranks << (plane.shared_memory ? "SharingMemory" : "OverGloo");
+    return out << plane.ranks << (plane.shared_memory ? "SharingMemory" : "OverGloo")
+               << (plane.last_wmem_max < 100'000 ? "WithLittleRoom" : "");
   }
 };
 
@@ -237,6 +260,7 @@ class Reductions : public testing::TestWithParam<Plane> {
   static testing::AssertionResult with_reducer(
       const std::function<void(ControlPlane&, Reducer&)>& body) {
     return on_ranks(GetParam().ranks, [&](ControlPlane& plane) {
+      if (plane.rank() + 1 == plane.size()) wmem_max = GetParam().last_wmem_max;
       Reducer reducer(plane, GetParam().shared_memory, {});
       body(plane, reducer);
     });
@@ -244,7 +268,8 @@ class Reductions : public testing::TestWithParam<Plane> {
 };
 INSTANTIATE_TEST_SUITE_P(Planes, Reductions,
                          testing::Values(Plane{1, true}, Plane{2, true}, Plane{5, true},
-                                         Plane{2, false}, Plane{3, false}, Plane{5, false}));
+                                         Plane{2, false}, Plane{3, false}, Plane{5, false},
+                                         Plane{2, false, 16'384}, Plane{3, false, 40'000}));
 
 TEST_P(Reductions, GiveTheWeightedMeanAndItsScatter) {
   EXPECT_TRUE(with_reducer([](ControlPlane& plane, Reducer& reducer) {
@@ -291,16 +316,42 @@ TEST_P(Reductions, GiveTheWeightedMeanAndItsScatter) {
   }));
 }
 
+TEST_P(Reductions, WeighEachElementsNormByItsOwnFactor) {
+  EXPECT_TRUE(with_reducer([](ControlPlane& plane, Reducer& reducer) {
+    constexpr std::size_t kSize = 100'000;
+    const auto buffer = reducer.allocate(kSize);
+    std::vector<float> factors(kSize);
+    std::fill_n(factors.rbegin(), 1000, 3.0F);
+    buffer->weigh_norms(factors);
+    std::ranges::fill(buffer->values(), static_cast<float>(2 * plane.rank() + 1));
+    const Reduction result = buffer->reduce(1, false);
+    const double ranks = plane.size();
+    EXPECT_NEAR(result.mean_sqr, 3000 * ranks * ranks, 1);
+    EXPECT_NEAR(result.scatter, 1000 * ranks * (ranks * ranks - 1), 1);
+  }));
+}
+
+TEST_P(Reductions, GetThroughMoreThanTheSocketsHold) {
+  EXPECT_TRUE(with_reducer([](ControlPlane& plane, Reducer& reducer) {
+    const auto buffer = reducer.allocate(4 << 20);
+    std::ranges::fill(buffer->values(), static_cast<float>(2 * plane.rank() + 1));
+    buffer->reduce(1, false);
+    const auto [least, most] = std::ranges::minmax(buffer->values());
+    EXPECT_NEAR(least, plane.size(), 1e-5);
+    EXPECT_NEAR(most, plane.size(), 1e-5);
+  }));
+}
+
 TEST_P(Reductions, SkipWhatHasNoWeightAndReportWhatIsNotFinite) {
   EXPECT_TRUE(with_reducer([](ControlPlane& plane, Reducer& reducer) {
     constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
-    const auto buffer = reducer.allocate(100);
+    const auto buffer = reducer.allocate(100'000);
     const bool last = plane.rank() == plane.size() - 1;
 
     std::ranges::fill(buffer->values(), last ? 2 : kNan);
     buffer->accumulate(last ? 1 : 0);
     std::ranges::fill(buffer->values(), kNan);
-    EXPECT_EQ(buffer->reduce(0, false).mean_sqr, 400);
+    EXPECT_EQ(buffer->reduce(0, false).mean_sqr, 400'000);
     EXPECT_THAT(buffer->values(), Each(2));
 
     EXPECT_EQ(buffer->reduce(0, false).weight, 0);
@@ -310,7 +361,7 @@ TEST_P(Reductions, SkipWhatHasNoWeightAndReportWhatIsNotFinite) {
 
     for (const float bad : {kNan, std::numeric_limits<float>::infinity()}) {
       buffer->zero();
-      if (last) buffer->values()[99] = bad;
+      if (last) buffer->values().back() = bad;
       EXPECT_FALSE(std::isfinite(buffer->reduce(1, false).mean_sqr));
     }
   }));

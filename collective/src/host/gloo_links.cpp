@@ -13,6 +13,7 @@
 #include <climits>
 
 #include "control/stall_detector.hpp"
+#include "limber/base/internal/check.hpp"
 
 namespace limber {
 namespace {
@@ -27,26 +28,18 @@ void set_option(int socket, int level, int name, int value) {
   ::setsockopt(socket, level, name, &value, sizeof(value));
 }
 
-// A socket counts as writable when a third of its buffer is free. A message must fit in that, or
-// two ranks could block in sending to each other.
-void make_room_to_send(int socket, std::size_t message_bytes) {
+void make_room_to_send(int socket) {
   set_option(socket, SOL_SOCKET, SO_SNDBUF, kSendBufferBytes);
   set_option(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, INT_MAX);
-  int granted = 0;
-  socklen_t size = sizeof(granted);
-  if (::getsockopt(socket, SOL_SOCKET, SO_SNDBUF, &granted, &size) == 0 &&
-      static_cast<std::size_t>(granted) < 3 * message_bytes) {
-    throw Error(fmt::format("net.core.wmem_max is {}, but gradients between nodes need {}",
-                            granted / 2, 3 * message_bytes / 2));
-  }
 }
 
 // The peer's kernel answers for a process that is slow or suspended, so this means the network.
+// It may ignore a single probe of a full window, though.
 bool goes_unanswered(int socket) {
   tcp_info info{};
   socklen_t size = sizeof(info);
   ::getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size);
-  return info.tcpi_retransmits > 0 || info.tcpi_probes > 0;
+  return info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
 }
 
 // Makes poll() wait for a whole message. A read must not, since it could miss its wake-up.
@@ -67,6 +60,20 @@ class LowWaterMark {
 
 }  // namespace
 
+// A socket counts as writable when a third of its buffer is free. A message must fit in that, or
+// two ranks could block in sending to each other.
+std::size_t GlooLinks::longest_message(ControlPlane& plane) {
+  const Descriptor socket(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  make_room_to_send(socket.get());
+  int granted = 0;
+  socklen_t size = sizeof(granted);
+  if (::getsockopt(socket.get(), SOL_SOCKET, SO_SNDBUF, &granted, &size) != 0)
+    throw_system_error("size a socket's send buffer");
+  for (const std::string& other : plane.allgather(GlooMesh::kSetUpTag, std::to_string(granted)))
+    granted = std::min(granted, std::stoi(other));
+  return granted / 3 - kPreambleBytes;
+}
+
 GlooLinks::GlooLinks(ControlPlane& plane, std::vector<int> members, std::span<std::byte> inbox)
     : plane_(plane),
       members_(std::move(members)),
@@ -86,9 +93,9 @@ GlooLinks::GlooLinks(ControlPlane& plane, std::vector<int> members, std::span<st
     } catch (const std::exception& error) {
       mesh_.fail(error);
     }
-    make_room_to_send(mesh_.socket(peer), kPreambleBytes + inbox.size());
+    make_room_to_send(mesh_.socket(peer));
     send(peer, inbox);
-    make_room_to_send(mesh_.socket(peer), kPreambleBytes + inbox.size());
+    make_room_to_send(mesh_.socket(peer));
   });
   for_each_peer([&](int peer) {
     sleep({plane, operation, GlooMesh::kSetUpTag}, Expected{peer, inbox.size()}, std::nullopt);
@@ -155,12 +162,14 @@ bool GlooLinks::sleep(WaitWatch watch, std::optional<Expected> incoming,
   if (incoming) mark.emplace(sockets[0].fd, kPreambleBytes + incoming->bytes);
   const Seconds timeout = plane_.roster().timeouts.heartbeat;
   Seconds silence{0};
+  Clock::time_point checked = Clock::now();
   while (true) {
     if (plane_.failed()) plane_.raise();
     const int ready = ::poll(sockets.data(), sockets.size(), WaitWatch::kInterval.count());
     if (ready > 0) return sockets[0].revents != 0;
     watch.note_still_waiting();
-    if (ready < 0) continue;  // a signal
+    if (ready < 0 && Clock::now() < checked + WaitWatch::kInterval) continue;  // a signal
+    checked = Clock::now();
     const std::optional<int> rank = unanswering_rank();
     silence = rank ? Seconds(silence + WaitWatch::kInterval) : Seconds(0);
     if (!rank || silence <= timeout) continue;

@@ -24,7 +24,11 @@ class GlooLinks {
     std::size_t bytes = 0;
   };
 
+  /// The bytes that every rank's kernel has room for. Collective.
+  static std::size_t longest_message(ControlPlane& plane);
+
   /// Collective, like GlooMesh. Every message lands at the start of `inbox`, and must fit there.
+  /// That is no longer than the longest message.
   GlooLinks(ControlPlane& plane, std::vector<int> members, std::span<std::byte> inbox);
   GlooLinks(const GlooLinks&) = delete;
   GlooLinks& operator=(const GlooLinks&) = delete;

@@ -39,13 +39,28 @@ std::string address_of(End end, int socket) {
   return is_ip ? text_of(address) : "";
 }
 
+std::string own_end(int socket) {
+  return address_of(::getsockname, socket);
+}
+
+std::string far_end(int socket) {
+  return address_of(::getpeername, socket);
+}
+
+// As the far end would give them.
+std::string both_ends(int socket) {
+  return far_end(socket) + ' ' + own_end(socket);
+}
+
 // Gloo does not show its sockets, so they are looked for among this process's.
 class OpenSockets {
  public:
-  explicit OpenSockets(End end) : end_(end) {
+  using Naming = std::string(int socket);
+
+  explicit OpenSockets(Naming name) : name_(name) {
     for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
       const int socket = std::stoi(entry.path().filename());
-      by_address_[address_of(end, socket)] = socket;
+      by_address_[name(socket)] = socket;
     }
     by_address_.erase("");
   }
@@ -54,14 +69,14 @@ class OpenSockets {
     const auto match = by_address_.find(address);
     if (match == by_address_.end()) return {};
     Descriptor own(::fcntl(match->second, F_DUPFD_CLOEXEC, 0));
-    if (address_of(end_, own.get()) != address) return {};  // Gloo has closed it meanwhile
+    if (name_(own.get()) != address) return {};  // Gloo has closed it meanwhile
     keep_from_children(match->second);
     keep_from_children(own.get());
     return own;
   }
 
  private:
-  End* end_;
+  Naming* name_;
   std::map<std::string, int> by_address_;
 };
 
@@ -137,7 +152,7 @@ GlooMesh::GlooMesh(ControlPlane& plane, const std::vector<int>& members) : plane
   const OperationId operation = plane.enter(Lane::kGradients);
   std::vector<std::string> addresses(members.size());
   if (pairs_) {
-    const OpenSockets listeners(::getsockname);
+    const OpenSockets listeners(own_end);
     for (int peer = 0; peer < pairs_->count; ++peer) {
       if (peer == pairs_->index) continue;
       addresses[peer] = pairs_->pick(offers.at(members[peer]), peer, pairs_->index);
@@ -154,24 +169,27 @@ gloo::transport::Pair& GlooMesh::pair(int peer) const {
 }
 
 // A listening address may serve several pairs. So the end that called finds its socket by the
-// address that it called, and tells the other end where it called from.
+// address that it called, and tells the other end both addresses: the kernel may call several
+// from one port.
 void GlooMesh::find_sockets(const std::vector<int>& members,
                             const std::vector<std::string>& addresses) {
   sockets_.clear();
   sockets_.resize(members.size());
-  const OpenSockets connections(::getpeername);
+  const OpenSockets calls(far_end);
   std::string called_from;
   for (std::size_t peer = 0; peer < members.size(); ++peer) {
-    if (!addresses[peer].empty()) sockets_[peer] = connections.duplicate(text_of(addresses[peer]));
-    called_from += address_of(::getsockname, sockets_[peer].get()) + '\n';
+    if (!addresses[peer].empty()) sockets_[peer] = calls.duplicate(text_of(addresses[peer]));
+    const int socket = sockets_[peer].get();
+    called_from += own_end(socket) + ' ' + far_end(socket) + '\n';
   }
   const auto callers = plane_.allgather(kSetUpTag, called_from);
+  const OpenSockets connections(both_ends);
   for (std::size_t peer = 0; peer < members.size(); ++peer) {
     if (sockets_[peer] || addresses[peer].empty()) continue;
     std::istringstream lines(callers.at(members[peer]));
     std::string address;
     for (int line = 0; line <= pairs_->index; ++line) std::getline(lines, address);
-    sockets_[peer] = connections.duplicate(address);
+    if (address != " ") sockets_[peer] = connections.duplicate(address);
     if (!sockets_[peer]) fail(Error("its socket has closed"));
   }
 }

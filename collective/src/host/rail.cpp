@@ -33,10 +33,12 @@ Rail::Rail(ControlPlane& plane, const std::vector<int>& members, Wire wire)
       index_(static_cast<int>(std::ranges::find(members, plane.rank()) - members.begin())),
       nodes_(static_cast<int>(members.size())),
       wire_(wire),
-      links_(plane, members, std::as_writable_bytes(std::span(&inbox_, 1))) {}
+      longest_message_(std::min(sizeof(Message), GlooLinks::longest_message(plane))),
+      links_(plane, members,
+             std::as_writable_bytes(std::span(&inbox_, 1)).first(longest_message_)) {}
 
 TransferPlan Rail::plan(std::size_t begin, std::size_t end) const {
-  return {index_, nodes_, begin, end};
+  return {index_, nodes_, begin, end, (longest_message_ - sizeof(Tally)) / sizeof(float)};
 }
 
 Reduction Rail::average(const Task& task) {

@@ -67,6 +67,7 @@ class Rail {
   int index_;
   int nodes_;
   Wire wire_;
+  std::size_t longest_message_;
   Message outbox_{}, inbox_{};
   alignas(64) std::array<float, TransferPlan::kMaxBlockFloats> unpacked_{};
   std::vector<Progress> progress_;  // by block

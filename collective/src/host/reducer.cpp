@@ -24,6 +24,8 @@ constexpr std::size_t kSliceFloats = 32;
 
 // Below this, a further rail's messages cost more than it takes off the others.
 constexpr std::size_t kMinRailFloats = 16 * 1024;
+// Further rails are given up beyond this, since every rank is sent the addresses of all links.
+constexpr std::size_t kMaxLinks = 4096;
 
 std::size_t round_up(std::size_t value, std::size_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
@@ -50,7 +52,8 @@ struct Reducer::Impl {
       : plane(control), domain(control, shared_memory, log), node(control, domain) {
     const std::vector<std::vector<int>>& domains = domain.domains();
     if (domains.size() == 1) return;
-    rails = std::ranges::min(domains, {}, &std::vector<int>::size).size();
+    rails = std::clamp<std::size_t>(kMaxLinks / (domains.size() * (domains.size() - 1)), 1,
+                                    std::ranges::min(domains, {}, &std::vector<int>::size).size());
     std::vector<int> members;
     if (std::cmp_less(domain.index(), rails)) {
       for (const std::vector<int>& ranks : domains) members.push_back(ranks[domain.index()]);
@@ -63,7 +66,7 @@ struct Reducer::Impl {
   ControlPlane& plane;
   MemoryDomain domain;
   NodeExchange node;
-  std::size_t rails = 0;  // as many as the smallest domain has ranks
+  std::size_t rails = 0;  // at most as many as the smallest domain has ranks
   std::unique_ptr<Rail> rail;
   std::uint32_t buffers_made = 0;
 };
@@ -201,7 +204,7 @@ class Reducer::Buffer final : public GradientBuffer {
   Reduction reduce_between_domains(OperationId operation) {
     NodeExchange& node = reducer_.node;
     Reduction local = sum_shares();
-    // Where a smaller domain leaves this one few rails, all its ranks help before and after them.
+    // Where there are few rails for this domain, all its ranks help before and after them.
     const bool helps = members_.size() >= 2 * reducer_.rails;
     const auto targets = std::span(members_).first(helps ? 1 : members_.size());
     if (helps) {

@@ -15,12 +15,14 @@ std::size_t divided_up(std::size_t value, std::size_t divisor) {
   return (value + divisor - 1) / divisor;
 }
 
-std::vector<TransferPlan::Block> cut(std::size_t begin, std::size_t end, std::size_t owners) {
+std::vector<TransferPlan::Block> cut(std::size_t begin, std::size_t end, std::size_t owners,
+                                     std::size_t max_block) {
   const std::size_t size = end - begin;
-  const std::size_t count = size < owners * kMinBlockFloats
-                                ? std::max<std::size_t>(1, size / kMinBlockFloats)
-                                : owners * divided_up(size, owners * TransferPlan::kMaxBlockFloats);
   const std::size_t lines = divided_up(size, kCacheLineFloats);
+  const std::size_t least = divided_up(lines, max_block / kCacheLineFloats);
+  const std::size_t count = size < owners * kMinBlockFloats
+                                ? std::max({std::size_t{1}, size / kMinBlockFloats, least})
+                                : owners * divided_up(least, owners);
   const auto start_of = [&](std::size_t block) {
     return std::min(size, lines * block / count * kCacheLineFloats);
   };
@@ -32,8 +34,9 @@ std::vector<TransferPlan::Block> cut(std::size_t begin, std::size_t end, std::si
 
 }  // namespace
 
-TransferPlan::TransferPlan(int node, int nodes, std::size_t begin, std::size_t end)
-    : blocks(cut(begin, end, nodes == 2 ? 1 : nodes)) {
+TransferPlan::TransferPlan(int node, int nodes, std::size_t begin, std::size_t end,
+                           std::size_t max_block)
+    : blocks(cut(begin, end, nodes == 2 ? 1 : nodes, max_block)) {
   if (nodes == 2) {
     for (std::size_t block = 0; block < blocks.size(); ++block) {
       sends.push_back({.peer = 1 - node, .block = block});

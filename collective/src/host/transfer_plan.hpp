@@ -27,7 +27,7 @@ struct TransferPlan {
   };
 
   TransferPlan() = default;
-  TransferPlan(int node, int nodes, std::size_t begin, std::size_t end);
+  TransferPlan(int node, int nodes, std::size_t begin, std::size_t end, std::size_t max_block);
 
   std::vector<Block> blocks;
   /// Each in its order. Taken so, no two nodes wait for each other, however little a link holds.
