@@ -1,4 +1,4 @@
-// usage: torch_bench mlp|conv|transformer STEPS default|thread|no-thread
+// usage: torch_bench mlp|conv|transformer STEPS BUCKET_MIB default|no-thread
 // Times the steps of a LibTorch model at a local batch of 64. torch_ddp.py does the same under DDP.
 
 #include <torch/nn/modules/normalization.h>
@@ -56,11 +56,6 @@ torch::nn::Sequential make_transformer() {
   return net;
 }
 
-limber::TorchOptions options_for(const std::string& mode) {
-  if (mode == "default") return {};
-  return {.overlap = mode == "thread"};
-}
-
 struct Noise {
   [[nodiscard]] std::int64_t size() const { return samples; }
   [[nodiscard]] auto fetch(std::span<const std::int64_t> /*indices*/) const {
@@ -72,7 +67,8 @@ struct Noise {
   torch::Tensor labels = torch::randint(10, {kLocalBatch}, torch::kLong);
 };
 
-void time_steps(limber::Job& job, const std::string& name, int steps, const std::string& mode) {
+void time_steps(limber::Job& job, const std::string& name, int steps,
+                const limber::TorchOptions& options) {
   using Clock = std::chrono::steady_clock;
   torch::set_num_threads(1);
   torch::manual_seed(job.rank());
@@ -80,7 +76,7 @@ void time_steps(limber::Job& job, const std::string& name, int steps, const std:
              : name == "conv" ? fashion::make_conv_net()
                               : make_transformer();
   torch::optim::SGD sgd(net->parameters(), torch::optim::SGDOptions(1e-4).momentum(0.9));
-  limber::TorchModel model(job, "net", *net, sgd, options_for(mode));
+  limber::TorchModel model(job, "net", *net, sgd, options);
 
   const std::int64_t batch_size = kLocalBatch * job.replicas();
   const int warm_up = steps / 4;
@@ -105,7 +101,9 @@ void time_steps(limber::Job& job, const std::string& name, int steps, const std:
 
 int main(int argc, char** argv) {
   return limber::run([&](limber::Job& job) {
-    if (argc != 4) throw limber::UsageError("usage: torch_bench MODEL STEPS MODE");
-    time_steps(job, argv[1], std::stoi(argv[2]), argv[3]);
+    if (argc != 5) throw limber::UsageError("usage: torch_bench MODEL STEPS BUCKET_MIB MODE");
+    limber::TorchOptions options{.bucket_bytes = std::stoul(argv[3]) << 20};
+    if (std::string_view(argv[4]) == "no-thread") options.overlap = false;
+    time_steps(job, argv[1], std::stoi(argv[2]), options);
   });
 }
