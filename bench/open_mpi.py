@@ -4,11 +4,12 @@ import json
 import os
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from harness import KEEP_FREED_MEMORY, TINY, Figures, finish
 
 Variables = dict[str, str]
+Sizes = dict[int, int]  # in KiB, with the rounds of each
 
 MPIRUN = ["mpirun", "--allow-run-as-root"]
 TUNED = KEEP_FREED_MEMORY | {
@@ -27,8 +28,8 @@ def set_ups(*transports: Variables) -> list[Variables]:
     return [{}, *([] if TINY else tuned)]
 
 
-def launch(command: Sequence[object], sizes: dict[int, int], variables: Variables) -> list[Figures]:
-    """A row of seconds for each size, which is given in KiB, with its rounds."""
+def launch(command: Sequence[object], sizes: Sizes, variables: Variables) -> list[Figures]:
+    """A row of seconds for each size."""
     numbers = [number for size in sizes.items() for number in size]
     with (
         tempfile.TemporaryDirectory(prefix="limber-bench-") as folder,
@@ -48,3 +49,20 @@ def launch(command: Sequence[object], sizes: dict[int, int], variables: Variable
 
 def lead(row: Figures) -> float:
     return row["mpi"] / row["limber"]
+
+
+def at_its_best(
+    run: Callable[[Sizes, Variables], list[Figures]], sizes: Sizes, tried: list[Variables]
+) -> list[Figures]:
+    """Each size's row under the set-up that suits it, with the lead under the first as "untuned".
+
+    That set-up is timed afresh, since the best of several noisy times is partly luck.
+    """
+    runs = [run(sizes, each) for each in tried]
+    rows = []
+    for index, (kib, rounds) in enumerate(sizes.items()):
+        leads = [lead(each[index]) for each in runs]
+        best = tried[leads.index(min(leads))]
+        again = runs[0] if TINY else [run({kib: rounds}, best)[0] for _ in range(3)]
+        rows.append(sorted(again, key=lead)[len(again) // 2] | {"untuned": leads[0]})
+    return rows
