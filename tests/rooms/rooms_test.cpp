@@ -38,6 +38,14 @@ class Rooms : public testing::Test {
   Scratch root_;
 };
 
+TEST_F(Rooms, MayNotDefineOneTypeTwice) {
+  add("low/share.hpp", "namespace limber {\nstruct Share {};\n}\n");
+  add("high/share.hpp", "namespace limber::cuda {\nstruct Share {};\n}\n");
+  EXPECT_EQ(check().status, 0);
+  add("high/share.hpp", "namespace limber {\nstruct Share {};\n}\n");
+  expect_refusal("limber::Share is defined in both");
+}
+
 TEST_F(Rooms, MayIncludeThemselvesAndThoseBefore) {
   const Outcome outcome = check();
   EXPECT_EQ(outcome.status, 0) << outcome.err;

@@ -11,7 +11,7 @@
 namespace limber {
 
 /// What a rank brings to a reduction, beside its gradient.
-struct Share {
+struct Offering {
   double weight = 0;
   double scatter = 0;
   std::int32_t parts = 0;
@@ -26,7 +26,7 @@ class NodeExchange {
   struct alignas(128) Slot {
     std::atomic<std::uint32_t> meetings;
     std::atomic<std::int32_t> cpu;
-    Share share;
+    Offering share;
     Norms norms;
     Reduction outcome;  ///< Of the slice that its rail averaged with the other domains.
   };

@@ -151,7 +151,7 @@ class Reducer::Buffer final : public GradientBuffer {
     Reduction sum;
     const auto slots = reducer_.node.slots();
     for (std::size_t member = 0; member < slots.size(); ++member) {
-      const Share& share = slots[member].share;
+      const Offering& share = slots[member].share;
       if (share.buffer_id != id_) {
         fail(mismatch(reducer_.plane.rank(), reduction_tag(id_),
                       reducer_.plane.neighbours()[member], reduction_tag(share.buffer_id)));
@@ -256,7 +256,7 @@ class Reducer::Buffer final : public GradientBuffer {
   TransferPlan plan_;    // of its rail's slice
   Mapping accumulator_;  // the weighted mean of the micro-batches set aside
   const float* factors_ = nullptr;
-  Share share_;
+  Offering share_;
   std::vector<Term> terms_;
 };
 
