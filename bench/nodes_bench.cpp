@@ -66,17 +66,16 @@ class SocketRing {
   std::vector<std::byte> inbox_ = std::vector<std::byte>(256 << 10);
 };
 
-void compare(Job& job, std::span<char*> arguments) {
+void compare(Job& job, std::span<const Trial> trials) {
   if (job.group().num_nodes() != job.replicas()) throw Error("each rank needs a host of its own");
   StepDriver driver(job, "bench", {.batch_size = 2 * job.replicas() + 1});  // unequal weights
   SocketRing ring(job);
-  for (; arguments.size() >= 2; arguments = arguments.subspan(2)) {
-    const std::size_t kib = std::stoul(arguments[0]);
+  for (const auto [kib, rounds] : trials) {
     Gradients gradients(job, kib * kKiB, {.zero_on_advance = false});
     std::vector<float> plain(kib * kKiB);
     ReductionTimer time(plain.size());
     std::vector<double> limber, mpi, copy;
-    for (int rounds = std::stoi(arguments[1]); rounds > 0; --rounds) {
+    for (int round = 0; round < rounds; ++round) {
       limber.push_back(time.limber(driver, gradients));
       mpi.push_back(time.mpi(plain));
       copy.push_back(time(plain, [&] { ring.copy(std::as_bytes(std::span(plain))); }));
@@ -91,10 +90,5 @@ void compare(Job& job, std::span<char*> arguments) {
 }  // namespace limber::bench
 
 int main(int argc, char** argv) {
-  MPI_Init(&argc, &argv);
-  const int status = limber::run({.log = {.level = "warning"}}, [&](limber::Job& job) {
-    limber::bench::compare(job, std::span(argv, argc).subspan(1));
-  });
-  MPI_Finalize();
-  return status;
+  return limber::bench::run_under_mpi(argc, argv, limber::bench::compare);
 }

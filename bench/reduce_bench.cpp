@@ -61,11 +61,10 @@ class Contest {
   std::shared_ptr<gloo::rendezvous::Context> gloo_;
 };
 
-void compare(Job& job, std::span<char*> arguments) {
+void compare(Job& job, std::span<const Trial> trials) {
   Contest contest(job);
-  for (; arguments.size() >= 2; arguments = arguments.subspan(2)) {
-    const std::size_t kib = std::stoul(arguments[0]);
-    const Medians times = contest.run(kib * kKiB, std::stoi(arguments[1]));
+  for (const auto [kib, rounds] : trials) {
+    const Medians times = contest.run(kib * kKiB, rounds);
     job.log(R"({{"kib": {}, "limber": {}, "mpi": {}, "gloo": {}, "copy": {}}})", kib, times.limber,
             times.mpi, times.gloo, times.copy);
   }
@@ -75,10 +74,5 @@ void compare(Job& job, std::span<char*> arguments) {
 }  // namespace limber::bench
 
 int main(int argc, char** argv) {
-  MPI_Init(&argc, &argv);
-  const int status = limber::run({.log = {.level = "warning"}}, [&](limber::Job& job) {
-    limber::bench::compare(job, std::span(argv, argc).subspan(1));
-  });
-  MPI_Finalize();
-  return status;
+  return limber::bench::run_under_mpi(argc, argv, limber::bench::compare);
 }

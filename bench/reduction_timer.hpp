@@ -47,4 +47,22 @@ class ReductionTimer {
   std::minstd_rand random_;
 };
 
+struct Trial {
+  std::size_t kib = 0;
+  int rounds = 0;
+};
+
+/// The whole of a main whose arguments are KIB ROUNDS [KIB ROUNDS]...
+inline int run_under_mpi(int argc, char** argv, void (*compare)(Job&, std::span<const Trial>)) {
+  MPI_Init(&argc, &argv);
+  const int status = run({.log = {.level = "warning"}}, [&](Job& job) {
+    std::vector<Trial> trials;
+    for (int at = 1; at + 1 < argc; at += 2)
+      trials.push_back({std::stoul(argv[at]), std::stoi(argv[at + 1])});
+    compare(job, trials);
+  });
+  MPI_Finalize();
+  return status;
+}
+
 }  // namespace limber::bench
