@@ -89,6 +89,24 @@ TEST(Broadcast, HasNoSizeLimitUnlikeAllreduce) {
   }));
 }
 
+TEST(Allgather, GivesEveryRanksValueInOrderWhateverTheirLengths) {
+  for (const int size : {1, 5}) {
+    EXPECT_TRUE(on_ranks(size, [size](ControlPlane& plane) {
+      // Ranks 2 and 3 fit a frame each but not together, and rank 4 fits none.
+      const auto value_of = [](int rank) {
+        return std::vector<int>(rank < 2 ? rank : rank * 600'000, rank);
+      };
+      const std::vector<double> halves = plane.group().allgather(plane.rank() / 2.0);
+      const auto lists = plane.group().allgather(value_of(plane.rank()));
+      EXPECT_EQ(std::ssize(lists), size);
+      for (int rank = 0; rank < size; ++rank) {
+        EXPECT_EQ(halves.at(rank), rank / 2.0);
+        EXPECT_TRUE(lists.at(rank) == value_of(rank)) << rank;
+      }
+    }));
+  }
+}
+
 TEST(AsyncAllreduce, ReturnsBeforeThePeersJoinAndCompletesInAnyOrder) {
   const Scratch flags;
   EXPECT_TRUE(on_ranks(2, [&](ControlPlane& plane) {

@@ -20,6 +20,7 @@ struct GatheredPart {
   std::int32_t rank;
   std::uint32_t bytes;
 };
+constexpr std::uint32_t kFollowsAlone = -1;
 
 }  // namespace
 
@@ -81,16 +82,24 @@ const std::string& ControlPlane::wait(const detail::Operation& operation) {
   return operation.payload;
 }
 
-std::vector<std::string> ControlPlane::allgather(std::string tag, std::string_view payload) {
-  std::string own =
-      detail::to_bytes(GatheredPart{rank_, static_cast<std::uint32_t>(payload.size())});
-  own.append(payload);
-  const auto operation = start(Lane::kCalls, std::move(tag), std::move(own), append);
+// All payloads travel in one frame, so one that is larger than its share of that follows alone.
+std::vector<std::string> ControlPlane::allgather(const std::string& tag, std::string_view payload) {
+  const bool fits = sizeof(GatheredPart) + payload.size() <= kMaxPayloadBytes / size();
+  std::string own = detail::to_bytes(
+      GatheredPart{rank_, fits ? static_cast<std::uint32_t>(payload.size()) : kFollowsAlone});
+  if (fits) own.append(payload);
+  const auto operation = start(Lane::kCalls, tag, std::move(own), append);
   std::vector<std::string> payloads(size());
   for (std::string_view rest = wait(*operation); !rest.empty();) {
     const auto part = detail::from_bytes<GatheredPart>(rest);
-    payloads.at(part.rank) = rest.substr(sizeof(part), part.bytes);
-    rest = rest.substr(sizeof(part) + part.bytes);
+    rest.remove_prefix(sizeof(part));
+    if (part.bytes == kFollowsAlone) {
+      payloads.at(part.rank) =
+          broadcast(tag, std::string(part.rank == rank_ ? payload : ""), part.rank);
+    } else {
+      payloads.at(part.rank) = rest.substr(0, part.bytes);
+      rest = rest.substr(part.bytes);
+    }
   }
   return payloads;
 }

@@ -44,6 +44,11 @@ std::string Group::broadcast_bytes(std::string bytes, int root, const std::type_
       std::move(bytes), root);
 }
 
+std::vector<std::string> Group::allgather_bytes(std::string_view bytes,
+                                                const std::type_info& type) {
+  return plane_->allgather("an allgather of " + boost::core::demangle(type.name()), bytes);
+}
+
 std::shared_ptr<const detail::Operation> Group::start_allreduce(std::string bytes,
                                                                 const std::type_info& type,
                                                                 const std::type_info& op,

@@ -111,6 +111,16 @@ class Group {
     return detail::from_bytes<T>(broadcast_bytes(detail::to_bytes(value), root, typeid(T)));
   }
 
+  /// Every rank's value, in rank order. They may be of any lengths.
+  template <class T>
+  [[nodiscard]] std::vector<T> allgather(const T& value) {
+    std::vector<T> values;
+    for (const std::string& bytes : allgather_bytes(detail::to_bytes(value), typeid(T))) {
+      values.push_back(detail::from_bytes<T>(bytes));
+    }
+    return values;
+  }
+
   /// Combines the ranks' values, at most 8 MiB each, element by element. `op` is associative and
   /// commutative and runs on another thread. Every rank gets the same bits.
   template <class T, class Op = std::plus<>>
@@ -130,6 +140,7 @@ class Group {
   explicit Group(ControlPlane& plane) : plane_(&plane) {}
 
   std::string broadcast_bytes(std::string bytes, int root, const std::type_info& type);
+  std::vector<std::string> allgather_bytes(std::string_view bytes, const std::type_info& type);
   std::shared_ptr<const detail::Operation> start_allreduce(std::string bytes,
                                                            const std::type_info& type,
                                                            const std::type_info& op,

@@ -58,8 +58,8 @@ class ControlPlane {
   /// The time spent in wait() so far.
   [[nodiscard]] Clock::duration waited() const { return Clock::duration(waited_); }
 
-  /// Every rank's payload, in rank order.
-  std::vector<std::string> allgather(std::string tag, std::string_view payload);
+  /// Every rank's payload, in rank order. They may be of any lengths.
+  std::vector<std::string> allgather(const std::string& tag, std::string_view payload);
   /// The payload of `root`, which may be of any length.
   std::string broadcast(const std::string& tag, std::string payload, int root = 0);
   void barrier(std::string tag);
