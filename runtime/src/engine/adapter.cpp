@@ -48,6 +48,30 @@ Phase JobView::phase() const {
   return core_->stops.phase();
 }
 
+const Logger& JobView::job_log() const {
+  return core_->job.job_log;
+}
+
+bool JobView::regrouped() const {
+  return core_->job.regrouped;
+}
+
+bool JobView::before_saved_point() const {
+  return core_->replay.pending();
+}
+
+bool JobView::after_step() const {
+  return core_->marks.source() == Marks::Source::kAfterStep;
+}
+
+std::size_t JobView::once_count() const {
+  return core_->job.record.done_once.size();
+}
+
+bool JobView::checks_divergence() const {
+  return core_->job.plane.size() > 1 && core_->job.settings.check.divergence != "off";
+}
+
 bool JobView::has_urgent_vote() const {
   return core_->stops.has_urgent_vote();
 }

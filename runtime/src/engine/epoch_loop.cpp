@@ -15,6 +15,7 @@ detail::LoopRange<const int> EpochLoop::toward(ProgramPosition::Goal goal) {
 
 bool EpochLoop::enter() {
   stops_.check_alive();
+  participants_.enter_loop();
   if (position_.open_loop(goal_) && position_.has_epoch()) {
     // The other ranks may be waiting in the step that this one has left, so there is no vote.
     if (marks_.source() == Marks::Source::kLive && !replay_.pending()) {
@@ -49,6 +50,7 @@ bool EpochLoop::advance() {
 
 bool EpochLoop::begin_epoch(bool at_its_start) {
   const ResumePoint point = position_.point(kBetweenEpochs);
+  participants_.enter_loop();
   if (at_its_start) stops_.act_at(point);
   position_.begin_epoch();
   if (at_its_start) marks_.set(point);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/participants.hpp"
 #include "engine/stop_points.hpp"
 #include "limber/runtime/loop.hpp"
 #include "state/program_position.hpp"
@@ -11,13 +12,14 @@ namespace limber {
 class EpochLoop final : public detail::Loop {
  public:
   EpochLoop(const JobContext& job, ProgramPosition& position, Replay& replay, Marks& marks,
-            Checkpointer& checkpointer, StopPoints& stops)
+            Checkpointer& checkpointer, StopPoints& stops, const Participants& participants)
       : job_(job),
         position_(position),
         replay_(replay),
         marks_(marks),
         checkpointer_(checkpointer),
-        stops_(stops) {}
+        stops_(stops),
+        participants_(participants) {}
 
   detail::LoopRange<const int> toward(ProgramPosition::Goal goal);
 
@@ -36,6 +38,7 @@ class EpochLoop final : public detail::Loop {
   Marks& marks_;
   Checkpointer& checkpointer_;
   StopPoints& stops_;
+  const Participants& participants_;
   ProgramPosition::Goal goal_;
   int epoch_ = 0;
 };

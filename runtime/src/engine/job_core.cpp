@@ -72,7 +72,7 @@ JobCore::JobCore(Process& owner, const GroupOptions& launch, const Logger& log)
                job.settings.network.wire == "bfloat16" ? Wire::kBfloat16 : Wire::kFloat32),
       participants(states),
       stops(process, job, states, participants, marks, checkpointer, timer),
-      epoch_loop(job, position, replay, marks, checkpointer, stops),
+      epoch_loop(job, position, replay, marks, checkpointer, stops, participants),
       once(job, position, replay, marks, checkpointer, stops) {
   judge_setback(job, resumed, process.last_update);
   log_start(job, !resumed                ? "starting at"

@@ -70,6 +70,10 @@ std::optional<void*> Participants::device_stream() const {
   return std::nullopt;
 }
 
+void Participants::enter_loop() const {
+  for_each_companion([](StepCompanion& companion) { companion.enter_loop(); });
+}
+
 void Participants::roll_back() {
   states_.roll_back();
   for_each_companion([](StepCompanion& companion) { companion.roll_back(); });

@@ -55,6 +55,8 @@ class Participants {
   /// That of the oldest Gradients on the GPU.
   [[nodiscard]] std::optional<void*> device_stream() const;
 
+  /// Before a loop, an epoch or a pass looks at the tracked states.
+  void enter_loop() const;
   /// Undoes what a step that will not update has changed.
   void roll_back();
 

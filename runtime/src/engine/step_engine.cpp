@@ -67,6 +67,7 @@ bool StepEngine::open_pass() {
     pass_replayed_ = !core_.position.begin_pass(name_);
     pass_place_ = core_.position.place();
     core_.participants.note_busy(name_);
+    core_.participants.enter_loop();
     if (!pass_replayed_) {
       core_.replay.end();
     } else if (core_.position.cut_short()) {

@@ -62,6 +62,10 @@ class StepCompanion {
   StepCompanion& operator=(const StepCompanion&) = delete;
   virtual ~StepCompanion() = default;
 
+  /// A loop, an epoch or a pass begins. The first call ends the companion's set-up, whose changes
+  /// to tracked state stay after a restart.
+  virtual void enter_loop() {}
+
   /// The micro-batch's data has arrived, and the trainer is about to see it.
   virtual void begin_micro_batch(StepView step) = 0;
   /// In every step.reduce, before anything is waited for.
@@ -82,6 +86,18 @@ class JobView {
 
   [[nodiscard]] ControlPlane& plane() const;
   [[nodiscard]] Phase phase() const;
+  /// Silent except on rank 0.
+  [[nodiscard]] const Logger& job_log() const;
+  /// Whether the states come from an earlier group of this process, which the trainer's objects may
+  /// have outlived.
+  [[nodiscard]] bool regrouped() const;
+  /// Whether the saved point is still ahead, so that code which ran before may run again.
+  [[nodiscard]] bool before_saved_point() const;
+  /// Whether a save now would leave out the rest of what the trainer does after a step.
+  [[nodiscard]] bool after_step() const;
+  /// The calls of job.once that are recorded as done.
+  [[nodiscard]] std::size_t once_count() const;
+  [[nodiscard]] bool checks_divergence() const;
   /// The flag for a reduction that starts before step.reduce.
   [[nodiscard]] bool has_urgent_vote() const;
   /// Throws if the job has been interrupted.
