@@ -10,7 +10,6 @@ namespace limber::bench {
 namespace {
 
 constexpr std::int64_t kBatch = 64;
-// A whole number of the periods in which Limber halves one step to measure the gradient noise.
 constexpr std::int64_t kStepsPerRound = 65;
 constexpr double kLearningRate = 1e-4;
 

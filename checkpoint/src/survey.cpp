@@ -12,6 +12,7 @@ namespace limber {
 namespace {
 
 using checkpoint::Path;
+using StateFilter = std::function<bool(const std::string&)>;
 
 bool was_pruned(FileSystem& files, const CheckpointReport& report) {
   // Where reads fail, a stale handle can make a folder seem to be missing.
@@ -34,16 +35,14 @@ std::string refusal_at(const CheckpointReport& report) {
 }
 
 /// Nothing if a checkpoint that might have been the one to resume from was pruned meanwhile.
-std::optional<CheckpointSurvey> try_survey(const Path& job_directory, const SurveyOptions& options,
-                                           FileSystem& files) {
+std::optional<CheckpointSurvey> try_survey(const Path& job_directory, bool verify_all,
+                                           const StateFilter& keeps, FileSystem& files) {
   const Path folder = checkpoint::checkpoints_folder(job_directory);
   CheckpointSurvey survey;
   bool decided = false;
-  const auto wanted = [&](const std::string& name) {
-    return !decided && (!options.only_state || name == *options.only_state);
-  };
+  const auto wanted = [&](const std::string& name) { return !decided && keeps(name); };
   for (const checkpoint::CheckpointId& id : checkpoint::list_checkpoints(files, job_directory)) {
-    if (decided && !options.verify_all) break;
+    if (decided && !verify_all) break;
     CheckpointReport report{
         .path = folder / id.name(), .generation = id.generation, .step = id.step};
     auto contents = checkpoint::examine(files, report, wanted);
@@ -70,16 +69,43 @@ std::optional<CheckpointSurvey> try_survey(const Path& job_directory, const Surv
   return survey;
 }
 
+CheckpointSurvey survey_job(const Path& job_directory, bool verify_all, const StateFilter& keeps,
+                            FileSystem& files) {
+  constexpr int kMaxAttempts = 1000;
+  for (int attempt = 0; attempt < kMaxAttempts; ++attempt) {
+    if (auto survey = try_survey(job_directory, verify_all, keeps, files))
+      return std::move(*survey);
+  }
+  throw Error(fmt::format("the checkpoints in {} are replaced faster than they can be opened",
+                          job_directory.string()));
+}
+
 }  // namespace
 
 CheckpointSurvey survey_checkpoints(const Path& job_directory, const SurveyOptions& options,
                                     FileSystem& files) {
-  constexpr int kMaxAttempts = 1000;
-  for (int attempt = 0; attempt < kMaxAttempts; ++attempt) {
-    if (auto survey = try_survey(job_directory, options, files)) return std::move(*survey);
+  const auto keeps = [&options](const std::string& name) {
+    return !options.only_state || name == *options.only_state;
+  };
+  return survey_job(job_directory, options.verify_all, keeps, files);
+}
+
+CheckpointSurvey survey_job_or_checkpoint(const Path& path, const StateFilter& wanted) {
+  FileSystem& files = FileSystem::real();
+  std::error_code unreachable;
+  if (!std::filesystem::is_directory(path, unreachable)) return {};
+  if (!checkpoint::has_checkpoint_files(files, path)) return survey_job(path, false, wanted, files);
+  try {
+    auto contents =
+        checkpoint::retry_read([&] { return checkpoint::read_folder(files, path, wanted); });
+    const CheckpointReport report{.path = path,
+                                  .step = contents.snapshot.step,
+                                  .bytes = contents.bytes,
+                                  .states = contents.names};
+    return {.checkpoints = {report}, .newest = std::move(contents.snapshot)};
+  } catch (const Error& error) {
+    return {.refusal = fmt::format("cannot read {}: {}", path.string(), error.what())};
   }
-  throw Error(fmt::format("the checkpoints in {} are replaced faster than they can be opened",
-                          job_directory.string()));
 }
 
 std::optional<std::int64_t> newest_checkpoint_step(const Path& job_directory) {

@@ -43,7 +43,7 @@ void train_model(limber::Job& job, const Arguments& args, const Corpus& corpus) 
       const auto tokens = static_cast<double>(count_tokens(step.batch()));
       step.set_weight(tokens);
       const double bits = model.backward(step.batch(), grads.span());  // of the mean over tokens
-      job.scalar("bits per character", bits / tokens);
+      step.scalar("bits per character", bits / tokens);
       if (step.reduce(grads)) {
         adam.update(model.weights(), grads.span(),
                     0.02 * (1 - job.fraction_done()) * step.lr_factor(), step.gain(),

@@ -177,7 +177,7 @@ TEST(Prefetch, RunsAheadAndDiscardsStaleBatchesWithTheirExceptions) {
   const auto fetched = [&] {
     return detail::BatchSlotOf<Flawed>::batch_in(*fetcher.fetched().slot);
   };
-  fetcher.begin_pass(0, false);
+  fetcher.follow({.first_size = Flawed::size()});
   fetcher.take(std::array<BatchFetcher::Ticket, 3>{{{10, 10, 0}, {20, 10, 1}, {30, 10, 2}}});
   EXPECT_EQ(fetched(), 10);
   ASSERT_TRUE(eventually([&] { return data.fetches == 3; }));

@@ -42,7 +42,7 @@ class Evaluation final : public detail::EvaluationLoop {
              const EvalOptions& options)
       : core_(core),
         name_(std::move(name)),
-        size_(dataset.size),
+        size_(dataset.size()),
         local_batch_size_(options.local_batch_size),
         fetcher_(dataset, options.prefetch_threads, core.telemetry.tracer()) {}
 
@@ -57,7 +57,7 @@ class Evaluation final : public detail::EvaluationLoop {
     end_ = share.offset + share.size;
     totals_.clear();
     complete_ = false;
-    fetcher_.begin_pass(derive_seed(core_.job.record.seed, name_), false);
+    fetcher_.follow({.seed = derive_seed(core_.job.record.seed, name_), .first_size = size_});
     return advance();
   }
 
@@ -131,7 +131,7 @@ std::unique_ptr<detail::EvaluationLoop> detail::EvaluationLoop::create(Job& job,
                                                                        const EvalOptions& options) {
   JobCore& core = core_of(job);
   core.stops.check_alive();
-  set_up_evaluation(core.job, name, options, dataset.size);
+  set_up_evaluation(core.job, name, options, dataset.size());
   return std::make_unique<Evaluation>(core, name, dataset, options);
 }
 

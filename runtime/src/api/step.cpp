@@ -37,6 +37,10 @@ void Step::set_weight(double weight) {
   engine_->set_weight(weight);
 }
 
+void Step::scalar(std::string_view name, double value) {
+  engine_->add_scalar(name, value);
+}
+
 bool Step::reduce(std::span<Gradients* const> gradients) {
   return engine_->reduce(gradients);
 }

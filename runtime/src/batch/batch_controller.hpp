@@ -22,6 +22,8 @@ class BatchController {
   /// Decides at once from the saved profile, after a restart.
   std::optional<Decision> decide_now(Split current);
 
+  void set_limits(const BatchLimits& limits) { limits_ = limits; }
+
   /// After each optimizer step, with the seconds since the one before. Cheap.
   void observe(Split current, std::optional<double> seconds, Clock::time_point now);
 

@@ -24,7 +24,7 @@ BatchPlanner::BatchPlanner(const JobContext& job, const MemoryGuard& memory_guar
       name_(std::move(name)),
       state_(state),
       adaptive_(options.max_batch_size.value_or(0) > options.batch_size),
-      halve_steps_(options.halve_steps),
+      needs_noise_(adaptive_ || state.initial_batch_size > state.reference_batch_size),
       balances_(options.balance_replicas && job.plane.size() > 1) {
   const std::string first = on_rank_0(job.plane, "the choice of a batch size", [&] {
     std::optional<std::int64_t> cap = options.max_local_batch_size;
@@ -42,27 +42,49 @@ BatchPlanner::BatchPlanner(const JobContext& job, const MemoryGuard& memory_guar
               detail::from_bytes<Shares>(first.substr(sizeof(Split)))};
   if (balancer_) balancer_->begin(current_, job.record.step);
   if (!adaptive_ || state_.batch_size == 0) state_.batch_size = current().batch_size;
+  if (needs_noise_ && job.plane.size() * current().micro_batches == 1 &&
+      options.max_batch_size.value_or(options.batch_size) < least_to_halve()) {
+    job.log.warn(
+        "loader \"{}\" cannot measure the gradient noise in so small a batch on one replica, so "
+        "its gain is not kept up to date",
+        name_);
+  }
 }
 
 Split BatchPlanner::choose_first(std::optional<std::int64_t> cap) {
   const int replicas = job_.plane.size();
   if (!adaptive_) return split_under(state_.initial_batch_size, replicas, cap);
 
-  // Steps larger than the dataset would all be short, and none of them timed.
-  const std::int64_t smallest = state_.initial_batch_size;
-  const std::int64_t largest = std::max(
-      smallest,
-      std::min(*state_.max_batch_size, state_.dataset_size.value_or(*state_.max_batch_size)));
-  // For the same reason no replica should be padded in every step, and noise takes two samples.
-  const auto least = std::clamp<std::int64_t>(std::max(replicas, 2), smallest, largest);
-  const std::int64_t size = std::clamp(state_.batch_size, least, largest);
-  const BatchLimits limits{state_.reference_batch_size, least, largest, cap};
+  cap_ = cap;
+  const BatchLimits limits = limits_now();
+  const std::int64_t size =
+      std::clamp(state_.batch_size, limits.min_batch_size, limits.max_batch_size);
   controller_ = std::make_unique<BatchController>(Allocation{job_.plane.num_nodes(), replicas},
                                                   limits, job_.record, state_, job_.log);
   current_.split = split_under(size, replicas, cap);
   const std::optional<Decision> decision = controller_->decide_now(current());
   if (decision) log_decision(*decision);
   return decision ? decision->split : current();
+}
+
+BatchLimits BatchPlanner::limits_now() const {
+  // Steps larger than a pass would all be short, and none of them timed. Nor should one hold a
+  // sample twice.
+  const std::int64_t smallest = state_.initial_batch_size;
+  const std::int64_t asked = *state_.max_batch_size;
+  const std::int64_t largest = std::max(
+      smallest,
+      std::min({asked, state_.pass_size().value_or(asked), state_.dataset_size.value_or(asked)}));
+  // No replica should be padded in every step, and a lone one must be able to halve a step.
+  const int replicas = job_.plane.size();
+  const std::int64_t least = replicas > 1 ? replicas : least_to_halve();
+  return {state_.reference_batch_size, std::clamp(least, smallest, largest), largest, cap_};
+}
+
+// Batch norm refuses a lone sample, so no half is one, unless the trainer was tuned on such
+// batches.
+std::int64_t BatchPlanner::least_to_halve() const {
+  return state_.reference_batch_size == 1 ? 2 : 4;
 }
 
 Plan BatchPlanner::plan_for(Split split) const {
@@ -80,13 +102,14 @@ StepLayout BatchPlanner::layout(std::int64_t steps_done, std::int64_t available)
   Split split =
       is_short ? split_under(available, replicas, plan.split.local_bsz(replicas)) : plan.split;
 
-  if (halve_steps_ && replicas * split.micro_batches == 1 && split.batch_size > 1) {
-    const std::int64_t interval = halving_interval(steps_done);
-    // An odd period, so that alternating updates all get their turn.
-    if (steps_done % (interval + 1) == interval) split.micro_batches = 2;
-  }
+  // An odd period, so that alternating updates all get their turn.
+  const std::int64_t interval = halving_interval(steps_done);
+  const bool halved = needs_noise_ && replicas * split.micro_batches == 1 &&
+                      split.batch_size >= least_to_halve() &&
+                      steps_done % (interval + 1) == interval;
+  if (halved) split.micro_batches = 2;
   const bool padded = split.batch_size < replicas * split.micro_batches;
-  StepLayout layout{split, job_.plane.rank(), replicas, split == plan.split && !padded};
+  StepLayout layout{split, job_.plane.rank(), replicas, split == plan.split && !padded, {}, halved};
   if (plan.shares.empty()) return layout;
   is_short ? layout.take_shares(shortened_shares(plan, available))
            : layout.take_shares(plan.shares);
@@ -94,9 +117,15 @@ StepLayout BatchPlanner::layout(std::int64_t steps_done, std::int64_t available)
 }
 
 std::int64_t BatchPlanner::halving_interval(std::int64_t steps_done) const {
-  const bool scaled = state_.initial_batch_size > state_.reference_batch_size;
-  const NoiseUse use = scaled ? NoiseUse::kGain : NoiseUse::kReport;
-  return whole_steps_per_halving(adaptive_ ? NoiseUse::kAdaptation : use, steps_done);
+  return whole_steps_per_halving(adaptive_ ? NoiseUse::kAdaptation : NoiseUse::kGain, steps_done);
+}
+
+void BatchPlanner::explain_halving(const StepLayout& layout) const {
+  job_.log.warn(
+      "loader \"{}\" had split this step of {} samples in two, to measure the gradient noise that "
+      "its gain needs; if the trainer takes one shape only, keep the batch fixed, and either at "
+      "reference_batch_size or at a multiple of max_local_batch_size",
+      name_, layout.split.batch_size);
 }
 
 std::int64_t BatchPlanner::noise_interval() const {
@@ -164,7 +193,9 @@ bool BatchPlanner::apply_announced() {
 }
 
 void BatchPlanner::observe(std::optional<double> seconds, Clock::time_point now) {
-  if (controller_) controller_->observe(current(), seconds, now);
+  if (!controller_) return;
+  controller_->set_limits(limits_now());  // the dataset may have grown
+  controller_->observe(current(), seconds, now);
 }
 
 void BatchPlanner::observe_replicas(std::span<const ReplicaTime> times) {

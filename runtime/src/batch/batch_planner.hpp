@@ -31,6 +31,8 @@ class BatchPlanner {
   [[nodiscard]] StepLayout layout(std::int64_t steps_done, std::int64_t available) const;
   /// The steps from one estimate of the gradient noise to the next.
   [[nodiscard]] std::int64_t noise_interval() const;
+  /// For a halved step in which the trainer has thrown.
+  void explain_halving(const StepLayout& layout) const;
 
   /// On rank 0, a change that the controller or the balancer wants.
   std::optional<Plan> take_proposal();
@@ -47,6 +49,8 @@ class BatchPlanner {
 
  private:
   Split choose_first(std::optional<std::int64_t> cap);
+  [[nodiscard]] BatchLimits limits_now() const;
+  [[nodiscard]] std::int64_t least_to_halve() const;
   [[nodiscard]] Plan plan_for(Split split) const;
   void log_decision(const Decision& decision) const;
   void log_move(const Rebalancing& move);
@@ -56,8 +60,9 @@ class BatchPlanner {
   std::string name_;
   LoaderRecord& state_;
   bool adaptive_;
-  bool halve_steps_;
+  bool needs_noise_;
   bool balances_;
+  std::optional<std::int64_t> cap_;  // on rank 0, of an adaptive batch
   Plan current_;
   bool proposed_ = false;  // and not yet in effect
   std::optional<Plan> announced_;

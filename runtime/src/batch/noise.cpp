@@ -17,12 +17,10 @@ constexpr std::int64_t kFirstInterval = 2;
 constexpr std::int64_t kYoungSteps = 256;
 constexpr std::int64_t kYoungInterval = 4;
 constexpr std::int64_t kUsedInterval = 8;
-constexpr std::int64_t kReportedInterval = 64;
 
 }  // namespace
 
 std::int64_t whole_steps_per_halving(NoiseUse use, std::int64_t steps_done) {
-  if (use == NoiseUse::kReport) return kReportedInterval;
   if (use == NoiseUse::kAdaptation && steps_done < kFirstNoiseObservations * (kFirstInterval + 1))
     return kFirstInterval;
   return steps_done < kYoungSteps ? kYoungInterval : kUsedInterval;

@@ -10,7 +10,7 @@ namespace limber {
 /// The estimates that the first choice of a batch size waits for.
 inline constexpr std::int64_t kFirstNoiseObservations = 8;
 
-enum class NoiseUse : std::uint8_t { kReport, kGain, kAdaptation };
+enum class NoiseUse : std::uint8_t { kGain, kAdaptation };
 
 /// A step of one micro-batch is halved now and then, to measure the noise: the more often, the
 /// younger the estimate is and the more depends on it.

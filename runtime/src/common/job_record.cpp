@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "limber/base/error.hpp"
 #include "limber/metrics/internal/profile_json.hpp"
@@ -23,10 +24,12 @@ namespace limber {
 // A field that an older checkpoint lacks takes its default.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(NoiseRecord, grad_sqr_sum, sample_var_sum, weight,
                                                 observations)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(OrderRecord, seed, number, size, position)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(LoaderRecord, dataset_size, passes_done, position,
                                                 effective_samples, section, shuffle, batch_size,
                                                 initial_batch_size, reference_batch_size,
-                                                max_batch_size, max_local_batch_size, noise)
+                                                max_batch_size, max_local_batch_size, noise,
+                                                steps_per_epoch, order)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(ResumePoint, section, event)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(JobRecord, seed, step, samples, progress, epoch,
                                                 epoch_begun, launches, skipped_in_a_row,
@@ -40,6 +43,29 @@ double NoiseRecord::grad_sqr() const {
 double NoiseRecord::grad_var(std::int64_t batch_size) const {
   const double divisor = weight * static_cast<double>(batch_size);
   return divisor > 0 ? std::max(0.0, sample_var_sum / divisor) : 0;
+}
+
+std::int64_t LoaderRecord::left_of(std::int64_t wanted) const {
+  const std::optional<std::int64_t> size = pass_size();
+  return size ? std::clamp<std::int64_t>(*size - position, 0, wanted) : wanted;
+}
+
+void LoaderRecord::use(std::int64_t samples) {
+  position += samples;
+  if (!order) return;
+  for (order->position += samples; order->position > order->size; ++order->number) {
+    order->position -= std::exchange(order->size, *dataset_size);
+  }
+}
+
+void LoaderRecord::grow_to(std::int64_t size) {
+  // The effective epochs that are done stay done.
+  if (!steps_per_epoch && dataset_size > 0 && size != dataset_size) {
+    effective_samples =
+        effective_samples / static_cast<double>(*dataset_size) * static_cast<double>(size);
+  }
+  dataset_size = size;
+  if (order && order->position == 0) order->size = size;
 }
 
 std::string encode_job_record(const JobRecord& record) {

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "limber/base/internal/check.hpp"
+#include "limber/metrics/internal/tensorboard.hpp"
 
 namespace limber {
 
@@ -14,6 +15,16 @@ void require_plain_name(std::string_view field, const std::string& name) {
   require(!name.empty() && name.size() <= kMaxBytes, field, shown,
           fmt::format("be 1 to {} bytes long", kMaxBytes));
   require(shown == text.dump(-1, ' ', false, Handler::ignore), field, shown, "be valid UTF-8");
+}
+
+void CurveNames::admit(std::string_view name) {
+  constexpr std::size_t kMaxCurves = 1000;
+  if (names_.contains(name)) return;
+  require_plain_name(field_, std::string(name));
+  require(!name.starts_with(kOwnTagPrefix), field_, name, "not start with limber/");
+  require(names_.size() < kMaxCurves, field_, name,
+          fmt::format("be one of at most {} names", kMaxCurves));
+  names_.emplace(name);
 }
 
 }  // namespace limber

@@ -81,6 +81,7 @@ struct StepLayout {
   int replicas = 1;
   bool typical = false;  ///< Neither short, padded nor halved, so its time stands for the plan's.
   std::optional<Uneven> uneven;
+  bool halved = false;  ///< To measure the gradient noise.
 
   /// Empty ones leave it even.
   constexpr void take_shares(const Shares& shares) {

@@ -3,7 +3,6 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include "limber/base/internal/time.hpp"
 
@@ -11,29 +10,23 @@ namespace limber {
 
 BatchFetcher::BatchFetcher(const detail::AnyDataset& dataset, int threads,
                            detail::TraceSwitch& tracer)
-    : tracer_(tracer),
-      size_(dataset.size),
-      entries_(1 + 3 * threads) {  // the lookahead, and a stale fetch a thread
+    : tracer_(tracer), entries_(1 + 3 * threads) {  // the lookahead, and a stale fetch a thread
   for (Entry& entry : entries_) entry.slot = dataset.make_slot();
   for (int i = 0; i < threads; ++i) {
     threads_.emplace_back([this](const std::stop_token& stop) { serve(stop); });
   }
 }
 
-void BatchFetcher::begin_pass(std::uint64_t seed, bool shuffle) {
+void BatchFetcher::follow(const SampleOrders& orders) {
   end_pass();
-  seed_ = derive_seed(seed, "samples");
-  order_ = shuffle ? std::optional(Permutation(size_, seed)) : std::nullopt;
+  for (Entry& entry : entries_) entry.reader = OrderReader(orders);
 }
 
 void BatchFetcher::fill(Entry& entry) const {
   const TraceScope scope(tracer_, "fetch");
   entry.indices.resize(entry.ticket.size);
   entry.seeds.resize(entry.ticket.size);
-  std::iota(entry.indices.begin(), entry.indices.end(), entry.ticket.offset);
-  if (order_) order_->apply(entry.indices);
-  std::ranges::transform(entry.indices, entry.seeds.begin(),
-                         [this](std::int64_t index) { return derive_seed(seed_, index); });
+  entry.reader.read(entry.ticket.offset, entry.indices, entry.seeds);
   entry.slot->fill({entry.indices, entry.seeds});
 }
 

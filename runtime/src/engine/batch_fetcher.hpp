@@ -9,18 +9,18 @@
 #include <thread>
 #include <vector>
 
-#include "common/sampler.hpp"
+#include "common/sample_orders.hpp"
 #include "common/step_layout.hpp"
 #include "limber/metrics/trace_scope.hpp"
 #include "limber/runtime/dataset.hpp"
 
 namespace limber {
 
-/// Fetches ranges of a pass's order from a dataset, on the caller's thread or ahead on others.
+/// Fetches ranges of a loader's orders from a dataset, on the caller's thread or ahead on others.
 class BatchFetcher {
  public:
   struct Ticket {
-    std::int64_t offset = 0;  ///< In the pass's order.
+    std::int64_t offset = 0;  ///< In the orders.
     std::int64_t size = 0;
     std::int64_t turn = 0;  ///< Tells apart two uses of one range, as padding makes.
 
@@ -37,7 +37,8 @@ class BatchFetcher {
   /// The time that its fetch took, divided by the threads; nothing without any.
   [[nodiscard]] std::optional<double> prefetch_seconds() const { return prefetch_seconds_; }
 
-  void begin_pass(std::uint64_t seed, bool shuffle);
+  /// Drops all prefetches. Tickets refer to these orders from now on.
+  void follow(const SampleOrders& orders);
 
   /// Makes the first ticket's batch the fetched one, or throws what its fetch threw, and prefetches
   /// the others. Earlier prefetches that are not among them are dropped, with their exceptions.
@@ -51,6 +52,7 @@ class BatchFetcher {
 
   struct Entry {
     std::unique_ptr<detail::BatchSlot> slot;
+    OrderReader reader;
     Ticket ticket;
     State state = State::kFree;
     std::vector<std::int64_t> indices;
@@ -65,9 +67,6 @@ class BatchFetcher {
   void serve(const std::stop_token& stop);
 
   detail::TraceSwitch& tracer_;
-  std::int64_t size_;
-  std::uint64_t seed_ = 0;
-  std::optional<Permutation> order_;
   std::vector<Entry> entries_;
   detail::Fetched fetched_;
   std::optional<double> prefetch_seconds_;

@@ -71,7 +71,7 @@ JobCore::JobCore(Process& owner, const GroupOptions& launch, const Logger& log)
       reducer_(plane_, job.settings.network.shared_memory, log,
                job.settings.network.wire == "bfloat16" ? Wire::kBfloat16 : Wire::kFloat32),
       participants(states),
-      stops(process, job, states, participants, marks, checkpointer, timer),
+      stops(process, job, states, participants, marks, checkpointer, timer, telemetry),
       epoch_loop(job, position, replay, marks, checkpointer, stops, participants),
       once(job, position, replay, marks, checkpointer, stops) {
   judge_setback(job, resumed, process.last_update);

@@ -70,6 +70,7 @@ bool StepEngine::open_pass() {
     core_.participants.enter_loop();
     if (!pass_replayed_) {
       core_.replay.end();
+      core_.checkpointer.note_training();
     } else if (core_.position.cut_short()) {
       core_.marks.freeze(Marks::Source::kSaved);
     } else if (core_.replay.reach(end_of_pass())) {
@@ -99,9 +100,7 @@ void StepEngine::refuse_inside_another_pass() const {
 }
 
 std::optional<std::int64_t> StepEngine::begin_step() {
-  const auto has_step = [this] {
-    return state_.position != state_.dataset_size && core_.position.wants_step();
-  };
+  const auto has_step = [this] { return state_.left_of(1) > 0 && core_.position.wants_step(); };
   if (open_pass() && has_step()) {
     core_.stops.between_steps(pass_point_);  // which may decide to finish
     if (has_step()) {
@@ -112,7 +111,7 @@ std::optional<std::int64_t> StepEngine::begin_step() {
       core_.telemetry.begin_step(step_began_, planner_.balances());
       take_waits();
       core_.timer.mark(StepPoint::kStart);
-      return planner_.current().batch_size;
+      return state_.left_of(planner_.current().batch_size);
     }
   }
   close_pass(/*by_trainer=*/false);
@@ -122,8 +121,8 @@ std::optional<std::int64_t> StepEngine::begin_step() {
 
 void StepEngine::plan_step(std::int64_t samples) {
   if (stage_ != Stage::kBegun) throw UsageError("micro_batches needs a begin_step before it");
-  require(samples >= 1 && samples <= planner_.current().batch_size, "a step's number of samples",
-          samples, "be from 1 to the size that begin_step returned");
+  require(samples >= 1 && samples <= state_.left_of(planner_.current().batch_size),
+          "a step's number of samples", samples, "be from 1 to the size that begin_step returned");
   layout_ = planner_.layout(core_.job.record.step, samples);
   step_number_ = core_.job.record.step + 1;
   progress_before_ = core_.job.record.progress;
@@ -174,6 +173,11 @@ void StepEngine::set_weight(double weight) {
   require(weight >= 0 && std::isfinite(weight), "a micro-batch's weight", weight,
           "be finite and at least 0");
   if (!micro_batch_.padding) weight_ = weight;
+}
+
+void StepEngine::add_scalar(std::string_view name, double value) {
+  if (stage_ == Stage::kCommitted) throw UsageError("step.scalar must come before step.commit");
+  core_.telemetry.step_scalars().add(name, value);
 }
 
 void StepEngine::check_gradients(std::span<Gradients* const> gradients) {
@@ -242,7 +246,7 @@ void StepEngine::require_equal_counts() {
   core_.stops.fail_together(fmt::format(
       "loader \"{}\", step {}: micro_batches was given {} samples on rank 0 but {} on rank {}; it "
       "takes the count of the whole step, the same on all ranks, so agree on one first, as with "
-      "job.group().allreduce",
+      "job.group().allgather",
       name_, step_number_, counts[0], *other, other - counts.begin()));
 }
 
@@ -312,6 +316,7 @@ bool StepEngine::advance() {
   }
   const Clock::time_point now = Clock::now();
   end_timing(StepKind::kAccumulation, now);
+  core_.telemetry.step_scalars().end_micro_batch(weight_);
   core_.telemetry.enter(Activity::kData, now);
   start_timing(now);
   core_.timer.mark(StepPoint::kStart);
@@ -343,7 +348,9 @@ void StepEngine::commit() {
   }
   ++record.step;
   record.samples += samples;
-  state_.position += samples;
+  state_.use(samples);
+  core_.telemetry.step_scalars().end_micro_batch(weight_);
+  core_.telemetry.step_scalars().commit_step(step_number_);
 
   enter(Stage::kCommitted);
   core_.marks.leave_step();
@@ -364,7 +371,10 @@ void StepEngine::abandon_step(bool by_exception) {
     commit();  // the update has been applied, so it counts
     return;
   }
-  core_.telemetry.abandon_step(by_exception && !core_.stops.interrupted_with());
+  const bool failed = by_exception && !core_.stops.interrupted_with();
+  if (failed && layout_.halved && !updating) planner_.explain_halving(layout_);
+  core_.telemetry.abandon_step(failed);
+  core_.telemetry.step_scalars().abandon_step();
   core_.participants.for_each_gradients(
       [](const GradientsCore& each) { each.buffer->discard_accumulated(); });
   if (!by_exception) core_.memory_guard.abandon_step();

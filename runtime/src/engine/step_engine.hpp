@@ -63,6 +63,7 @@ class StepEngine {
   [[nodiscard]] double gain() const;
   [[nodiscard]] UpdateScaling scaling() const;
   void set_weight(double weight);
+  void add_scalar(std::string_view name, double value);
   bool reduce(std::span<Gradients* const> gradients);
   void commit();
 

@@ -20,13 +20,14 @@ constexpr std::size_t kMaxSharedProfileBytes = std::size_t{4} << 20;
 
 StopPoints::StopPoints(Process& process, const JobContext& job, const StateRegistry& states,
                        Participants& participants, Marks& marks, Checkpointer& checkpointer,
-                       StepTimer& timer)
+                       StepTimer& timer, Telemetry& telemetry)
     : process_(process),
       job_(job),
       participants_(participants),
       marks_(marks),
       checkpointer_(checkpointer),
       timer_(timer),
+      telemetry_(telemetry),
       time_limit_(process, job, states, checkpointer),
       divergence_(job, states) {
   // A reduction on another thread hands the failure over, since only this one may save.
@@ -161,7 +162,8 @@ std::optional<int> StopPoints::save_to_leave() {
 Vote StopPoints::cast() {
   time_limit_.check();
   Vote vote{.finish_reason = std::exchange(process_.finish_requested, {}),
-            .times = timer_.take_share_times()};
+            .times = timer_.take_share_times(),
+            .scalars = telemetry_.step_scalars().take_committed()};
   vote.fields.stop = process_.stop_requested || stop_agreed_ ? 1 : 0;
   leaving_ = stop_signalled();
   vote.fields.signalled = leaving_ ? 1 : 0;
@@ -208,6 +210,7 @@ void StopPoints::obey(const Vote& result) {
       loader->planner().announce({result.fields.split, result.shares});
   }
   if (job_.plane.rank() == 0) hand_out(result.times);
+  telemetry_.add_batch_means(result.scalars);
   if (!result.profile.empty()) checkpointer_.keep_profile(result.profile);
   if (job_.plane.rank() == 0 && checkpointer_.last_saved_step() < result.fields.checkpoint_step) {
     process_.checkpoint_requested = result.fields.checkpoint_step;

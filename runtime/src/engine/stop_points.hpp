@@ -28,8 +28,8 @@ class StopPoints final : VotePoller::Voter {
  public:
   /// On the training thread.
   StopPoints(Process& process, const JobContext& job, const StateRegistry& states,
-             Participants& participants, Marks& marks, Checkpointer& checkpointer,
-             StepTimer& timer);
+             Participants& participants, Marks& marks, Checkpointer& checkpointer, StepTimer& timer,
+             Telemetry& telemetry);
 
   [[nodiscard]] Phase phase() const { return phase_; }
   void set_phase(Phase phase) { phase_ = phase; }
@@ -109,6 +109,7 @@ class StopPoints final : VotePoller::Voter {
   Marks& marks_;
   Checkpointer& checkpointer_;
   StepTimer& timer_;
+  Telemetry& telemetry_;
   TimeLimit time_limit_;
   DivergenceCheck divergence_;
   VotePoller poller_{job_.plane, *this};

@@ -16,13 +16,15 @@ struct Header {
   std::size_t reason_bytes = 0;
   std::size_t shares = 0;
   std::size_t times = 0;
+  std::size_t scalar_bytes = 0;
 };
 
 std::string encode(const Vote& vote) {
-  const Header header{vote.fields, vote.finish_reason.size(), vote.shares.size(),
-                      vote.times.size()};
+  const std::string scalars = encode_batch_sums(vote.scalars);
+  const Header header{vote.fields, vote.finish_reason.size(), vote.shares.size(), vote.times.size(),
+                      scalars.size()};
   return detail::to_bytes(header) + vote.finish_reason + detail::to_bytes(vote.shares) +
-         detail::to_bytes(vote.times) + vote.profile;
+         detail::to_bytes(vote.times) + scalars + vote.profile;
 }
 
 Vote decode(std::string_view bytes) {
@@ -34,6 +36,7 @@ Vote decode(std::string_view bytes) {
   vote.shares = detail::from_bytes<Shares>(take(header.shares * sizeof(Share)));
   vote.times =
       detail::from_bytes<std::vector<ReplicaTime>>(take(header.times * sizeof(ReplicaTime)));
+  vote.scalars = decode_batch_sums(take(header.scalar_bytes));
   vote.profile = bytes;
   return vote;
 }
@@ -51,6 +54,7 @@ void combine(std::string& total_bytes, std::string_view part_bytes) {
   fields.in_loop |= part.fields.in_loop;
   if (total.finish_reason.empty()) total.finish_reason = part.finish_reason;
   total.times.insert(total.times.end(), part.times.begin(), part.times.end());
+  add_batch_sums(total.scalars, part.scalars);
   total_bytes = encode(total);
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "common/batch_sums.hpp"
 #include "common/replica_time.hpp"
 #include "common/step_layout.hpp"
 #include "limber/collective/internal/control_plane.hpp"
@@ -33,6 +34,7 @@ struct Vote {
   std::string profile;        ///< Rank 0's, now and then.
   Shares shares;
   std::vector<ReplicaTime> times;  ///< Of balanced loaders' steps, from every rank.
+  BatchSums scalars;
 };
 
 /// The exit flag's asynchronous allreduce. Every rank reads the same votes in the same order, and

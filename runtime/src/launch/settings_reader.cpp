@@ -4,6 +4,7 @@
 #include <toml++/toml.h>
 #include <algorithm>
 #include <array>
+#include <boost/algorithm/string.hpp>
 #include <cmath>
 #include <variant>
 #include <vector>
@@ -19,8 +20,9 @@ namespace {
 constexpr double kMaxSeconds = 1e9;
 
 using Ranks = std::vector<std::int64_t>;
+using Names = std::vector<std::string>;
 using Field = std::variant<bool*, std::int64_t*, std::uint64_t*, double*, std::string*,
-                           std::optional<std::int64_t>*, std::optional<double>*, Ranks*>;
+                           std::optional<std::int64_t>*, std::optional<double>*, Ranks*, Names*>;
 
 std::map<std::string, Field> fields_of(Settings& s) {
   return {
@@ -59,6 +61,8 @@ std::map<std::string, Field> fields_of(Settings& s) {
       {"check.divergence", &s.check.divergence},
       {"elastic.min_replicas", &s.elastic.min_replicas},
       {"elastic.max_replicas", &s.elastic.max_replicas},
+      {"init.from", &s.init.from},
+      {"init.states", &s.init.states},
   };
 }
 
@@ -125,6 +129,8 @@ void validate(const Settings& s) {
   require(divergence == "warn" || divergence == "error" || divergence == "off", "check.divergence",
           fmt::format("{:?}", divergence), "be warn, error or off");
   validate_elastic(s.elastic);
+  require(s.init.from.find('\0') == std::string::npos, "init.from",
+          fmt::format("{:?}", s.init.from), "name a folder");
 }
 
 std::string variable_for(std::string key) {
@@ -212,6 +218,26 @@ void assign(Ranks& field, const std::string& where, const toml::node& node) {
   }
 }
 
+void assign(Names& field, const std::string& where, const std::string& text) {
+  boost::split(field, text, boost::is_any_of(","));
+  for (std::string& name : field) {
+    boost::trim(name);
+    require(!name.empty(), where, fmt::format("{:?}", text), "be names such as model,rate");
+  }
+}
+
+void assign(Names& field, const std::string& where, const toml::node& node) {
+  field.clear();
+  if (const auto* list = node.as_array()) {
+    require(!list->empty(), where, "[]", "be names such as [\"model\"], or be left out for all");
+    for (const toml::node& name : *list) assign(field.emplace_back(), where, name);
+  } else {
+    std::string text;
+    assign(text, where, node);
+    assign(field, where, text);
+  }
+}
+
 template <class Source>
 void assign_field(const Field& field, const std::string& where, const Source& source) {
   std::visit(
@@ -256,7 +282,8 @@ class Reader {
     for (const auto& [key, field] : fields_) {
       const std::string& name = known.emplace_back(variable_for(key));
       if (const auto text = lookup(variables, name)) assign_field(field, name, *text);
-      if (const auto dot = key.find('.'); dot != std::string::npos) {
+      // Trainers had been free to use LIMBER_INIT_ for variables of their own.
+      if (const auto dot = key.find('.'); dot != std::string::npos && !key.starts_with("init.")) {
         sections.push_back(variable_for(key.substr(0, dot + 1)));
       }
     }
@@ -317,7 +344,8 @@ std::map<std::string, std::string> describe_settings(Settings settings) {
   const auto text = [](const auto* value) {
     if constexpr (requires { value->has_value(); }) {
       return *value ? fmt::to_string(**value) : "unset";
-    } else if constexpr (std::is_same_v<decltype(value), const Ranks*>) {
+    } else if constexpr (std::is_same_v<decltype(value), const Ranks*> ||
+                         std::is_same_v<decltype(value), const Names*>) {
       return fmt::to_string(fmt::join(*value, ","));
     } else {
       return fmt::to_string(*value);

@@ -4,6 +4,7 @@
 
 #include "common/agreement.hpp"
 #include "limber/checkpoint/internal/rescue.hpp"
+#include "state/initial_states.hpp"
 
 namespace limber {
 namespace {
@@ -18,6 +19,11 @@ constexpr Seconds kTimeForSetUp{0.5};
 constexpr const char* kRestoreTag = "the restoring of the checkpoint";
 
 using Source = Marks::Source;
+
+struct Found {
+  std::size_t states = 0;
+  std::size_t own = 0;  // whether they are of this job's checkpoint
+};
 
 }  // namespace
 
@@ -39,17 +45,16 @@ Checkpointer::Checkpointer(const JobContext& job, std::optional<Lease>& lease, H
 
 // Rank 0 reads for everyone, so that all ranks agree whatever their file systems have cached.
 StateRegistry::SharedBytes Checkpointer::share_newest() {
-  StateRegistry::SharedBytes shared;
-  if (!store_) return shared;
   StateBytes saved;
-  const std::string count = on_rank_0(job_.plane, kRestoreTag, [&] {
-    store_->check_writable();
-    std::optional<Snapshot> snapshot = store_->load_newest();
-    if (snapshot) saved = std::move(snapshot->states);
-    return snapshot ? std::to_string(saved.size()) : "";
-  });
-  resumed_ = !count.empty();
-  for (std::size_t left = resumed_ ? std::stoul(count) : 0; left > 0; --left) {
+  const auto found = detail::from_bytes<Found>(on_rank_0(job_.plane, kRestoreTag, [&] {
+    if (store_) store_->check_writable();
+    std::optional<Snapshot> snapshot = store_ ? store_->load_newest() : std::nullopt;
+    saved = snapshot ? std::move(snapshot->states) : read_initial_states(job_);
+    return detail::to_bytes(Found{saved.size(), snapshot ? 1U : 0U});
+  }));
+  resumed_ = found.own != 0;
+  StateRegistry::SharedBytes shared;
+  for (std::size_t left = found.states; left > 0; --left) {
     auto entry = saved.empty() ? StateBytes::node_type() : saved.extract(saved.begin());
     const std::string name = job_.plane.broadcast(kRestoreTag, entry ? entry.key() : "");
     shared[name] = std::make_shared<std::string>(
@@ -70,7 +75,12 @@ StateRegistry::SharedBytes Checkpointer::share_held() {
 
 bool Checkpointer::restore() {
   StateRegistry::SharedBytes saved = held_.snapshot ? share_held() : share_newest();
-  if (resumed_) resume_from(std::move(saved));
+  if (resumed_) {
+    resume_from(std::move(saved));
+  } else {
+    for (const auto& [name, bytes] : saved) initial_states_.insert(name);
+    states_.offer(std::move(saved));
+  }
   if (store_ && job_.plane.rank() == 0) start_saver();
   if (saver_ && held_.snapshot) {
     saver_->submit(held_.snapshot, kTimeForSetUp);
@@ -97,6 +107,11 @@ void Checkpointer::resume_from(StateRegistry::SharedBytes saved) {
   const auto journal = saved.extract(kOnceJournalState);
   marks_.note_restored(journal ? decode_once_journal(*journal.mapped()) : OnceJournal());
   states_.resume_from(std::move(saved));
+}
+
+void Checkpointer::note_training() {
+  if (initial_states_.empty()) return;
+  judge_initial_states(job_, std::exchange(initial_states_, {}), states_);
 }
 
 void Checkpointer::hold() {

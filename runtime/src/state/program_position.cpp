@@ -159,7 +159,7 @@ bool ProgramPosition::wants_step() const {
 
 void ProgramPosition::end_pass(const std::string& loader, bool by_trainer) {
   LoaderRecord& state = record_.loaders.at(loader);
-  if (cut_short_ || (!by_trainer && at_step_limit() && state.position != state.dataset_size)) {
+  if (cut_short_ || (!by_trainer && at_step_limit() && state.left_of(1) > 0)) {
     cut_short_ = true;
     return;
   }
@@ -227,19 +227,20 @@ bool ProgramPosition::goal_reached() const {
 double ProgramPosition::epochs_done() const {
   double size = 0;
   double done = 0;
-  bool any_dataset = false;
+  bool any_sized = false;
   for (const auto& [name, loader] : record_.loaders) {
-    if (!loader.dataset_size) continue;
-    any_dataset = true;
+    const std::optional<std::int64_t> pass = loader.pass_size();
+    if (!pass) continue;
+    any_sized = true;
     if (loader.section ? *loader.section != section_ : record_.epoch > 0) continue;
-    size += static_cast<double>(*loader.dataset_size);
-    const std::int64_t used = loader.passes_done > 0 ? *loader.dataset_size : loader.position;
+    size += static_cast<double>(*pass);
+    const std::int64_t used = loader.passes_done > 0 ? *pass : std::min(loader.position, *pass);
     done += goal_->effective ? loader.effective_samples : static_cast<double>(used);
   }
-  if (!any_dataset && goal_->effective && (record_.epoch > 0 || !record_.loaders.empty())) {
+  if (!any_sized && goal_->effective && (record_.epoch > 0 || !record_.loaders.empty())) {
     throw UsageError(
-        "job.effective_epochs needs a DataLoader, whose size defines an epoch; with a "
-        "stream, call job.finish once job.progress() is far enough");
+        "job.effective_epochs needs a DataLoader, whose size defines an epoch; with a stream, set "
+        "steps_per_epoch, or call job.finish once job.progress() is far enough");
   }
   return (goal_->effective ? 0 : record_.epoch) + (size > 0 ? done / size : 0);
 }

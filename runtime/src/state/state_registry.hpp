@@ -21,6 +21,8 @@ class StateRegistry {
   using SharedBytes = std::map<std::string, std::shared_ptr<std::string>>;
 
   void resume_from(SharedBytes saved);
+  /// Gives a fresh job states that the trainer may ask for.
+  void offer(SharedBytes initial) { unclaimed_ = std::move(initial); }
   /// The job has moved past its checkpoint, so a state that the checkpoint lacks is simply new.
   void note_caught_up() { catching_up_ = false; }
 

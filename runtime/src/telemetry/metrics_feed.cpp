@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "common/names.hpp"
-#include "limber/base/internal/check.hpp"
+#include "common/step_layout.hpp"
 #include "limber/base/internal/files.hpp"
 #include "limber/metrics/internal/tensorboard.hpp"
 
@@ -13,7 +12,6 @@ namespace {
 // Points are spaced by a share of the time spent in steps so far, so a short run has a curve too.
 constexpr double kSpacingShare = 0.05;
 constexpr double kMinSpacingSeconds = 0.01;
-constexpr std::size_t kMaxScalars = 1000;
 // Between copies of the job's record, which can be large.
 constexpr double kMinRecordSpacingSeconds = 1;
 
@@ -53,20 +51,33 @@ MetricsFeed::MetricsFeed(const JobContext& job, const TimeSpent& spent, Clock::t
   write(take_point(Clock::now()));  // so that a launch which dies young is known
 }
 
+void MetricsFeed::add_to(Means& means, std::string_view name, double value, std::int64_t step) {
+  const auto found = means.find(name);
+  Mean& mean = found != means.end() ? found->second : means[std::string(name)];
+  mean = {mean.sum + value, mean.count + 1, step};
+}
+
 void MetricsFeed::add_scalar(std::string_view name, double value, std::int64_t step) {
-  auto entry = scalars_.find(name);
-  if (entry == scalars_.end()) {
-    constexpr std::string_view kField = "the name given to job.scalar";
-    require_plain_name(kField, std::string(name));
-    require(!name.starts_with(kOwnTagPrefix), kField, name, "not start with limber/");
-    require(scalars_.size() < kMaxScalars, kField, name,
-            fmt::format("be one of at most {} names", kMaxScalars));
-    entry = scalars_.emplace(name, Mean()).first;
+  names_.admit(name);
+  add_to(scalars_, name, value, step);
+}
+
+void MetricsFeed::add_batch_means(const BatchSums& sums) {
+  if (!files_) return;
+  const std::int64_t every = job_.settings.metrics.every_steps;
+  const auto write_up_to = [&](std::int64_t step) {
+    if (batch_means_due_ == 0 || step < batch_means_due_) return;
+    write(take_means(batch_means_, Clock::now()));
+    batch_means_due_ = 0;
+  };
+  for (const auto& [step, by_name] : sums) {
+    write_up_to(step - 1);
+    for (const auto& [name, total] : by_name) {
+      add_to(every > 0 ? batch_means_ : scalars_, name, total.sum / total.weight, step);
+    }
+    if (every > 0) batch_means_due_ = divide_up(step, every) * every;
+    write_up_to(step);
   }
-  Mean& mean = entry->second;
-  mean.sum += value;
-  ++mean.count;
-  mean.step = step;
 }
 
 void MetricsFeed::end_step(const LoaderRecord& loader, Clock::time_point now) {
@@ -89,6 +100,7 @@ void MetricsFeed::end_step(const LoaderRecord& loader, Clock::time_point now) {
 
 void MetricsFeed::finish(int exit_code, Clock::time_point now) {
   if (!files_) return;
+  if (batch_means_due_ > 0) write(take_means(batch_means_, now));
   Point point = take_point(now);
   point.exit_code = exit_code;
   write(std::move(point));
@@ -121,18 +133,22 @@ std::map<std::string, double> MetricsFeed::values_since(const Mark& before) cons
   return values;
 }
 
-Point MetricsFeed::take_point(Clock::time_point now) {
-  Point point{.time = launch_time_ + seconds_between(launched_, now),
-              .step = job_.record.step,
-              .values = values_since(last_point_),
-              .straggler = std::exchange(straggler_, std::nullopt)};
+Point MetricsFeed::take_means(Means& means, Clock::time_point now) const {
+  Point point{.time = launch_time_ + seconds_between(launched_, now), .step = job_.record.step};
   std::ranges::transform(spent_, point.seconds.begin(),
                          [](Clock::duration time) { return Seconds(time).count(); });
-  for (auto& [name, mean] : scalars_) {
+  for (auto& [name, mean] : means) {
     if (mean.count == 0) continue;
     point.scalars[name] = {mean.step, mean.sum / static_cast<double>(mean.count)};
     mean = {};
   }
+  return point;
+}
+
+Point MetricsFeed::take_point(Clock::time_point now) {
+  Point point = take_means(scalars_, now);
+  point.values = values_since(last_point_);
+  point.straggler = std::exchange(straggler_, std::nullopt);
   last_point_ = mark();
   useful_samples_ = 0;
   return point;

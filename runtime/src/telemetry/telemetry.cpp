@@ -147,6 +147,10 @@ void Telemetry::add_scalar(std::string_view name, double value, std::int64_t ste
   if (impl_->feed) impl_->feed->add_scalar(name, value, step);
 }
 
+void Telemetry::add_batch_means(const BatchSums& sums) {
+  if (impl_->feed) impl_->feed->add_batch_means(sums);
+}
+
 std::shared_ptr<void> Telemetry::watch_memory(const std::string& name,
                                               std::function<std::uint64_t()> bytes) {
   return impl_->memory->watch(name, std::move(bytes));

@@ -12,6 +12,7 @@
 #include "limber/metrics/internal/activity.hpp"
 #include "limber/metrics/trace_scope.hpp"
 #include "telemetry/memory_snapshots.hpp"
+#include "telemetry/step_scalars.hpp"
 #include "telemetry/step_timer.hpp"
 
 namespace limber {
@@ -58,6 +59,9 @@ class Telemetry {
 
   [[nodiscard]] detail::TraceSwitch& tracer();
   void add_scalar(std::string_view name, double value, std::int64_t step);
+  [[nodiscard]] StepScalars& step_scalars() { return step_scalars_; }
+  /// What all ranks have given to those.
+  void add_batch_means(const BatchSums& sums);
   /// Snapshots ask `bytes` for as long as the result lives.
   std::shared_ptr<void> watch_memory(const std::string& name, std::function<std::uint64_t()> bytes);
   /// Before printing to the terminal.
@@ -66,6 +70,7 @@ class Telemetry {
  private:
   struct Impl;
   std::unique_ptr<Impl> impl_;
+  StepScalars step_scalars_;
 };
 
 }  // namespace limber

@@ -59,7 +59,7 @@ class DataLoader {
   detail::LoopIterator<DataStep<T>> begin() { return {*loop_, step_}; }
   std::default_sentinel_t end() { return {}; }
 
-  /// The samples in the dataset.
+  /// The samples in the dataset; with size_may_grow, as the ranks have last agreed.
   [[nodiscard]] std::int64_t size() const { return loop_->size(); }
   /// The global batch size now in use.
   [[nodiscard]] std::int64_t batch_size() const { return loop_->batch_size(); }

@@ -62,10 +62,10 @@ class BatchSlotOf final : public BatchSlot {
 struct AnyDataset {
   template <Dataset T>
   explicit AnyDataset(T& dataset)
-      : size(static_cast<std::int64_t>(dataset.size())),
+      : size([&dataset] { return static_cast<std::int64_t>(dataset.size()); }),
         make_slot([&dataset] { return std::make_unique<BatchSlotOf<T>>(dataset); }) {}
 
-  std::int64_t size;
+  std::function<std::int64_t()> size;
   std::function<std::unique_ptr<BatchSlot>()> make_slot;
 };
 

@@ -35,7 +35,7 @@ class [[nodiscard]] Tracked {
   Tracked(Tracked&&) noexcept = default;
   Tracked& operator=(Tracked&&) noexcept = default;
 
-  /// Whether the state came from a checkpoint.
+  /// Whether the state came from a checkpoint, the job's own or that of init.from.
   [[nodiscard]] bool restored() const { return restored_; }
 
  private:
@@ -123,7 +123,7 @@ class Job {
   }
 
   /// Adds a value to a curve in TensorBoard and the report. Only rank 0's values count, and those
-  /// given between two points are averaged.
+  /// given between two points are averaged. For a mean over the global batch, use step.scalar.
   void scalar(std::string_view name, double value);
   /// A span in traces: `const auto scope = job.scope("augment");`. Thread-safe.
   TraceScope scope(std::string_view name) const;

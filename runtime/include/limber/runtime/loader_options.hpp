@@ -18,8 +18,8 @@ struct LoaderOptions {
   /// The batch that the learning rate was tuned for; by default batch_size.
   std::optional<std::int64_t> reference_batch_size;
   ScalingRule scaling = scaling::adascale();
-  /// A lone replica that does not accumulate measures gradient noise by halving some
-  /// steps. Turning that off needs a fixed batch that is no larger than the reference batch.
+  /// If the batch adapts or exceeds the reference batch, a lone replica that does not accumulate
+  /// measures gradient noise by halving some steps. False refuses such options.
   bool halve_steps = true;
 
   /// DataLoader only: false visits the samples in order.
@@ -30,6 +30,13 @@ struct LoaderOptions {
   /// Splits the global batch by the replicas' measured speeds. Ranks may then differ in their
   /// number of micro-batches, and no two runs agree bit for bit.
   bool balance_replicas = false;
+
+  /// Ends a pass after this many reference batches of samples. The next goes on through the data
+  /// from there, and when that runs out, through it again in a new order.
+  std::optional<std::int64_t> steps_per_epoch;
+  /// DataLoader only: reads the dataset's size, the smallest over the ranks, before each trip
+  /// through it.
+  bool size_may_grow = false;
 };
 
 struct EvalOptions {

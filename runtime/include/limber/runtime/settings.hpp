@@ -67,6 +67,11 @@ struct Settings {
     std::optional<std::int64_t> min_replicas;
     std::optional<std::int64_t> max_replicas;  ///< The launch's size unless it is set.
   };
+  /// Ignored once the job has a checkpoint of its own.
+  struct Init {
+    std::string from;                 ///< Another job's directory, or one checkpoint.
+    std::vector<std::string> states;  ///< To take from there; empty means all.
+  };
 
   std::uint64_t seed = 0;  ///< Of a fresh job; a resumed one keeps its own.
   Checkpoint checkpoint;
@@ -79,6 +84,7 @@ struct Settings {
   Metrics metrics;
   Check check;
   Elastic elastic;
+  Init init;
 };
 
 }  // namespace limber

@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstdint>
 #include <span>
+#include <string_view>
 
 #include "limber/runtime/gradients.hpp"
 
@@ -34,6 +35,10 @@ class Step {
   /// Weighs this micro-batch by something other than its samples, such as its tokens. Its gradient
   /// is then that of the mean loss over those. Call it before the backward pass.
   void set_weight(double weight);
+
+  /// Adds to a curve, as job.scalar does. `value` is this micro-batch's mean, such as its loss, and
+  /// the curve shows the mean over the global batch, weighed as the gradient is. It never waits.
+  void scalar(std::string_view name, double value);
 
   /// Collective; exactly one call for each micro-batch, with every Gradients that the step updates.
   /// True means that they now hold the global batch's mean, complete and finite: update the model.

@@ -29,8 +29,8 @@ class StepDriver {
   StepDriver& operator=(StepDriver&&) noexcept = default;
 
   /// Collective. The job may save or stop here, so the cursor must be up to date. Returns the
-  /// global batch size wanted, or nothing if the job is finishing or this pass ended before a
-  /// restart.
+  /// global batch size wanted, or nothing if the job is finishing, steps_per_epoch has ended the
+  /// pass, or it ended before a restart.
   [[nodiscard]] std::optional<std::int64_t> begin_step();
 
   /// This rank's micro-batches of a step of `samples`, from 1 up to the size wanted. The step

@@ -37,6 +37,11 @@ CheckpointSurvey survey_checkpoints(const std::filesystem::path& job_directory,
                                     const SurveyOptions& options = {},
                                     FileSystem& files = FileSystem::real());
 
+/// The same up to the newest good one, keeping the `wanted` states. `path` may also be a single
+/// checkpoint, under any name.
+CheckpointSurvey survey_job_or_checkpoint(const std::filesystem::path& path,
+                                          const std::function<bool(const std::string&)>& wanted);
+
 /// The step of the newest checkpoint, good or not, which costs one look at the directory.
 std::optional<std::int64_t> newest_checkpoint_step(const std::filesystem::path& job_directory);
 

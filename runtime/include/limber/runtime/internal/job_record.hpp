@@ -24,6 +24,14 @@ struct NoiseRecord {
   [[nodiscard]] double grad_var(std::int64_t batch_size) const;
 };
 
+/// The trip through a dataset that is under way, where passes are cut by steps_per_epoch.
+struct OrderRecord {
+  std::uint64_t seed = 0;  ///< Of all the loader's orders.
+  std::int64_t number = 0;
+  std::int64_t size = 0;
+  std::int64_t position = 0;  ///< At most `size`: the next order begins with its first sample.
+};
+
 /// Where one training loader stands, and the batch that it uses.
 struct LoaderRecord {
   std::optional<std::int64_t> dataset_size;  ///< Unset for a stream.
@@ -39,6 +47,21 @@ struct LoaderRecord {
   std::optional<std::int64_t> max_batch_size;
   std::optional<std::int64_t> max_local_batch_size;
   NoiseRecord noise;
+  std::optional<std::int64_t> steps_per_epoch;
+  std::optional<OrderRecord> order;  ///< Without one, each pass is an order.
+
+  /// The samples in a pass. Unset for a stream that only its trainer ends.
+  [[nodiscard]] std::optional<std::int64_t> pass_size() const {
+    return steps_per_epoch ? *steps_per_epoch * reference_batch_size : dataset_size;
+  }
+  /// Of `wanted`, the samples that the pass still has.
+  [[nodiscard]] std::int64_t left_of(std::int64_t wanted) const;
+  /// Moves on by a step.
+  void use(std::int64_t samples);
+  /// False while `dataset_size` is that of an order under way.
+  [[nodiscard]] bool may_grow_now() const { return order || position == 0; }
+  /// Changes the size of the orders that have not begun.
+  void grow_to(std::int64_t size);
 
   [[nodiscard]] double grad_sqr() const { return noise.grad_sqr(); }
   [[nodiscard]] double grad_var() const { return noise.grad_var(reference_batch_size); }
