@@ -16,7 +16,6 @@ endif()
 # The libraries are static, so a program links their dependencies too.
 find_dependency(cereal)
 find_dependency(fmt)
-find_dependency(Gloo)
 find_dependency(hwy)
 find_dependency(PkgConfig)
 find_dependency(spdlog)

@@ -9,6 +9,8 @@
 #include <optional>
 #include <string>
 
+#include "limber/base/internal/cgroup.hpp"
+
 namespace limber {
 namespace {
 
@@ -17,14 +19,12 @@ using Path = std::filesystem::path;
 constexpr std::uint64_t kUnlimited = std::numeric_limits<std::uint64_t>::max();
 
 struct CgroupFiles {
-  const char* root;
   const char* limit;
   const char* usage;
   const char* prefix;  // of the lines in memory.stat that count the groups below too
 };
-constexpr CgroupFiles kVersion2{"/sys/fs/cgroup", "memory.max", "memory.current", ""};
-constexpr CgroupFiles kVersion1{"/sys/fs/cgroup/memory", "memory.limit_in_bytes",
-                                "memory.usage_in_bytes", "total_"};
+constexpr CgroupFiles kVersion2{"memory.max", "memory.current", ""};
+constexpr CgroupFiles kVersion1{"memory.limit_in_bytes", "memory.usage_in_bytes", "total_"};
 
 // The number after the word `key`, or without one, at the file's start.
 std::optional<std::uint64_t> number_in(const Path& path, const std::string& key = "") {
@@ -39,21 +39,15 @@ std::uint64_t left_of(std::uint64_t limit, std::uint64_t used) {
   return limit - std::min(limit, used);
 }
 
-// In a container the group's own path may not be mounted, but then the root is that group.
-std::uint64_t free_in_cgroup(const CgroupFiles& files, Path group) {
-  std::uint64_t least = kUnlimited;
-  for (;; group = group.parent_path()) {
-    const Path folder = files.root / group;
-    if (const auto limit = number_in(folder / files.limit)) {
-      std::uint64_t cached = 0;
-      for (const std::string list : {"active_file", "inactive_file"}) {
-        cached += number_in(folder / "memory.stat", files.prefix + list).value_or(0);
-      }
-      const std::uint64_t used = left_of(number_in(folder / files.usage).value_or(0), cached);
-      least = std::min(least, left_of(*limit, used));
-    }
-    if (group.empty()) return least;
+std::uint64_t free_in(const Cgroup& group) {
+  const CgroupFiles& files = group.version_2 ? kVersion2 : kVersion1;
+  const auto limit = number_in(group.folder / files.limit);
+  if (!limit) return kUnlimited;
+  std::uint64_t cached = 0;
+  for (const std::string list : {"active_file", "inactive_file"}) {
+    cached += number_in(group.folder / "memory.stat", files.prefix + list).value_or(0);
   }
+  return left_of(*limit, left_of(number_in(group.folder / files.usage).value_or(0), cached));
 }
 
 }  // namespace
@@ -62,13 +56,7 @@ std::uint64_t free_memory() {
   const auto machine_kib = number_in("/proc/meminfo", "MemAvailable:");
   std::uint64_t least = machine_kib ? *machine_kib << 10 : kUnlimited;
 
-  std::ifstream groups("/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    const bool version_2 = line.starts_with("0::");
-    if (!version_2 && line.find(":memory:") == std::string::npos) continue;
-    const Path group = Path(line.substr(line.find('/'))).relative_path();
-    least = std::min(least, free_in_cgroup(version_2 ? kVersion2 : kVersion1, group));
-  }
+  for (const Cgroup& group : cgroups_of("memory")) least = std::min(least, free_in(group));
 
   rlimit address_space{};
   if (getrlimit(RLIMIT_AS, &address_space) == 0 && address_space.rlim_cur != RLIM_INFINITY) {

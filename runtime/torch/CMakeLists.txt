@@ -9,7 +9,6 @@ elseif(NOT LIMBER_TORCH_ROOT)
 endif()
 message(STATUS "Building limber::torch with the LibTorch in ${LIMBER_TORCH_ROOT}")
 
-find_package(Gloo REQUIRED)
 limber_import_libtorch()
 
 limber_add_library(torch PUBLIC limber::limber limber::libtorch PRIVATE limber::fit)

@@ -23,7 +23,7 @@ macro(limber_locate_libtorch)
   endif()
 endmacro()
 
-# Declares limber::libtorch from LIMBER_TORCH_ROOT. Needs the targets gloo and fmt::fmt.
+# Declares limber::libtorch from LIMBER_TORCH_ROOT. Needs the target fmt::fmt.
 function(limber_import_libtorch)
   set(root ${LIMBER_TORCH_ROOT})
 
@@ -37,11 +37,7 @@ function(limber_import_libtorch)
   list(GET fmt_headers 0 fmt_headers)
   file(CREATE_LINK ${fmt_headers}/fmt ${headers}/fmt SYMBOLIC)
 
-  # As options, these precede all libraries whatever order a program lists them in. The first
-  # library to define a symbol wins, and Gloo must beat the newer copy inside libtorch_cpu.
-  get_target_property(gloo_library gloo LOCATION)
-  set(first ${gloo_library} ${root}/lib/libtorch_cpu.so ${root}/lib/libc10.so
-            ${root}/lib/libtorch.so)
+  set(first ${root}/lib/libtorch_cpu.so ${root}/lib/libc10.so ${root}/lib/libtorch.so)
   # A program names no symbol of these, but without them it has no CUDA tensors.
   foreach(library libtorch_cuda.so libc10_cuda.so)
     if(EXISTS ${root}/lib/${library})

@@ -1,6 +1,7 @@
 #include <set>
 
 #include "launcher_fixture.hpp"
+#include "support/control_group.hpp"
 
 namespace limber::test {
 namespace {
@@ -26,6 +27,14 @@ TEST_F(Supervision, SharesTheCoresUnlessTheUserHasChosen) {
   EXPECT_THAT(std::stoi(run_command(in_shell("unset OMP_NUM_THREADS; exec \"$@\"", command)).out),
               AllOf(testing::Ge(1), testing::Le(std::max(1, cores / 64))));
   EXPECT_EQ(run_command(command, {{"OMP_NUM_THREADS", "17"}}).out, "17\n");
+}
+
+TEST_F(Supervision, StartsNoMoreThreadsThanTheQuotaOfAGroupAboveItAllows) {
+  const auto group = ControlGroup::with_cores(1.5);
+  if (!group.works() || usable_cores() < 2) GTEST_SKIP() << "needs root, CPU quotas and two cores";
+  const std::string enter =
+      fmt::format("echo 0 >{}; unset OMP_NUM_THREADS; exec \"$@\"", group.door().string());
+  EXPECT_EQ(run_command(in_shell(enter, run(1, "echo $OMP_NUM_THREADS"))).out, "1\n");
 }
 
 TEST_F(Supervision, RefusesBadUsageByName) {

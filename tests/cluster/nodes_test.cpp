@@ -170,7 +170,7 @@ void forbid_anonymous_files() {
 }
 
 // The last step has one sample, so one host has nothing but padding.
-TEST_F(Nodes, RanksThatCannotShareMemoryFallBackToGloo) {
+TEST_F(Nodes, RanksThatCannotShareMemoryFallBackToTcp) {
   Cluster ranks(4, directory, [&](int rank) {
     hosts->enter(rank / 2);
     if (rank >= 2) forbid_anonymous_files();
@@ -316,7 +316,7 @@ TEST_F(Nodes, NoticeACutThatHeartbeatsDoNotCross) {
   expect_rescue(ranks, "gradients from rank [12] have not reached it for 2 s");
 }
 
-TEST_F(Nodes, SayWhenGlooCannotConnect) {
+TEST_F(Nodes, SayWhenTheyCannotLinkUp) {
   hosts->drop_packets(1, 2);
   for (const auto& rank : start({0, 1, 2}, impatient)) {
     EXPECT_EQ(rank->wait(kDeadline), exit_code::kRestart);

@@ -9,6 +9,7 @@
 #include <map>
 #include <random>
 
+#include "collective/on_ranks.hpp"
 #include "host/portable_math.hpp"
 #include "host/transfer_plan.hpp"
 #include "host/weighted_sum.hpp"
@@ -35,19 +36,6 @@ namespace {
 
 using testing::Each;
 using testing::ElementsAre;
-
-testing::AssertionResult on_ranks(int size, const std::function<void(ControlPlane&)>& body) {
-  const Scratch directory;
-  return Cluster(size, directory.path(),
-                 [&](int rank) {
-                   ControlPlane plane({.rank = rank, .size = size, .directory = directory.path()},
-                                      {});
-                   body(plane);
-                   plane.barrier("the end");
-                   return 0;
-                 })
-      .all_exit_with(0);
-}
 
 std::vector<float> random_values(std::size_t size, std::uint32_t seed) {
   std::minstd_rand random(1000 * seed + 99);
@@ -268,7 +256,7 @@ struct Plane {
   int last_wmem_max = 212'992;  // the last rank's; this is Linux's default
 
   friend std::ostream& operator<<(std::ostream& out, const Plane& plane) {
-    return out << plane.ranks << (plane.shared_memory ? "SharingMemory" : "OverGloo")
+    return out << plane.ranks << (plane.shared_memory ? "SharingMemory" : "OverTcp")
                << (plane.last_wmem_max < 100'000 ? "WithLittleRoom" : "");
   }
 };

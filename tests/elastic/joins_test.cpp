@@ -175,7 +175,7 @@ struct Resources {
   std::size_t heap = mallinfo2().uordblks + mallinfo2().hblkhd;
 };
 
-// Its sockets stay open, so nothing else would wake the thread that waits for it in Gloo.
+// Its sockets stay open, so nothing else would wake the thread that waits for its gradient.
 TEST_F(Elastic, KeepsNoThreadWaitingForAFrozenRank) {
   settings = kQuickHeartbeat;
   settings["LIMBER_NETWORK_SHARED_MEMORY"] = "false";
@@ -196,7 +196,7 @@ TEST_F(Elastic, KeepsNoThreadWaitingForAFrozenRank) {
 class ManyChanges : public Elastic, public testing::WithParamInterface<bool> {};
 
 INSTANTIATE_TEST_SUITE_P(Through, ManyChanges, testing::Bool(),
-                         [](const auto& way) { return way.param ? "SharedMemory" : "Gloo"; });
+                         [](const auto& way) { return way.param ? "SharedMemory" : "Tcp"; });
 
 // Each joiner is killed, or leaves, in its second step, which makes two changes.
 TEST_P(ManyChanges, LeakNothing) {

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "fixture.hpp"
+#include "support/control_group.hpp"
 
 namespace limber::test {
 namespace {
@@ -19,35 +20,6 @@ constexpr std::size_t kStateBytes = 128 * kMiB;
 struct Blank {
   [[nodiscard]] static std::int64_t size() { return 8; }
   [[nodiscard]] static int fetch(std::span<const std::int64_t> /*indices*/) { return 0; }
-};
-
-// A control group, whose members the kernel kills if they need more than `bytes`.
-class MemoryCap {
- public:
-  explicit MemoryCap(std::size_t bytes) {
-    std::ifstream groups("/proc/self/cgroup");
-    const char* limit = "memory.max";
-    fs::path parent = "/sys/fs/cgroup";
-    for (std::string line; std::getline(groups, line);) {
-      if (line.find(":memory:") == std::string::npos) continue;
-      parent = "/sys/fs/cgroup/memory" + line.substr(line.find('/'));
-      limit = "memory.limit_in_bytes";
-    }
-    folder_ = parent / fmt::format("limber-test-{}", ::getpid());
-    std::error_code refused;
-    works_ = fs::create_directory(folder_, refused) && fs::exists(folder_ / limit) &&
-             (std::ofstream(folder_ / limit) << bytes << std::flush);
-  }
-  MemoryCap(const MemoryCap&) = delete;
-  MemoryCap& operator=(const MemoryCap&) = delete;
-  ~MemoryCap() { ::rmdir(folder_.c_str()); }
-
-  [[nodiscard]] bool works() const { return works_; }
-  void enter() const { EXPECT_TRUE(std::ofstream(folder_ / "cgroup.procs") << 0 << std::flush); }
-
- private:
-  fs::path folder_;
-  bool works_ = false;
 };
 
 void cap_address_space(std::size_t more_bytes) {
@@ -105,7 +77,7 @@ TEST_F(LargeState, IsSavedUnderACapWithRoomForOneCopyOrNone) {
   GTEST_SKIP() << "a sanitizer's own memory would count";
 #endif
   for (const std::size_t bytes : {kStateBytes * 5 / 2, kStateBytes * 3 / 2}) {
-    const MemoryCap cap(bytes);
+    const auto cap = ControlGroup::with_memory(bytes);
     if (!cap.works()) GTEST_SKIP() << "needs root, and control groups that cap memory";
     expect_a_saved_stop([&] { cap.enter(); });
   }

@@ -43,7 +43,7 @@ const std::vector<Scene> kScenes = {
     {"Evaluation", Place::kEvaluation, kStepsPerEpoch, kStepsPerEpoch},
     {"PlainCode", Place::kEpochEnd, kStepsPerEpoch, kStepsPerEpoch},
     {"LastPlainCode", Place::kEpochEnd, 2 * kStepsPerEpoch, 2 * kStepsPerEpoch},
-    {"Gloo", Place::kBackward, 5, 5, std::nullopt, false},
+    {"Tcp", Place::kBackward, 5, 5, std::nullopt, false},
 };
 
 class OneRank : public Faults, public testing::WithParamInterface<std::tuple<std::size_t, int>> {
@@ -64,7 +64,7 @@ class OneRank : public Faults, public testing::WithParamInterface<std::tuple<std
         EXPECT_EQ(job[victim].wait(), *victim_status);
       }
     }
-    // Through Gloo, the victim can finish a reduction that a survivor never sees the end of.
+    // Over TCP, the victim can finish a reduction that a survivor never sees the end of.
     EXPECT_THAT(saved_step(),
                 Optional(AnyOf(scene.saved, scene.saved - (scene.shared_memory ? 0 : 1))));
     expect_unharmed(3, options, network);

@@ -3,9 +3,8 @@ if(NOT TARGET limber::torch)
   return()
 endif()
 
-# LibTorch is listed first, as a trainer might: its copy of Gloo must lose all the same.
 limber_add_tests(torch SOURCES ../cluster/fixtures.cpp ../cluster/hosts.cpp
-                 LINK -Wl,${LIMBER_TORCH_ROOT}/lib/libtorch_cpu.so limber::torch)
+                 LINK limber::torch)
 if(TARGET limber_cuda_headers AND NOT EXISTS ${LIMBER_TORCH_ROOT}/lib/libtorch_cuda.so)
   add_dependencies(torch_tests stand_in_torch_cuda stand_in_nccl)
 endif()

@@ -11,6 +11,7 @@
 #include <random>
 
 #include "limber/base/error.hpp"
+#include "limber/base/internal/cgroup.hpp"
 #include "processes.hpp"
 
 namespace limber::cli {

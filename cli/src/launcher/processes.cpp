@@ -1,7 +1,6 @@
 #include "processes.hpp"
 
 #include <fcntl.h>
-#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -91,19 +90,6 @@ std::set<pid_t> frozen_groups() {
     if (process.state == 'T') groups.insert(process.group);
   }
   return groups;
-}
-
-int usable_cores() {
-  cpu_set_t allowed;
-  long cores = ::sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                   ? CPU_COUNT(&allowed)
-                   : ::sysconf(_SC_NPROCESSORS_ONLN);
-  long quota = 0;
-  long period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
-    cores = std::min(cores, quota / period);
-  }
-  return static_cast<int>(std::max(1L, cores));
 }
 
 }  // namespace limber::cli

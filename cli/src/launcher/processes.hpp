@@ -33,7 +33,4 @@ bool kill_descendants(const std::set<pid_t>& spared = {});
 /// The process groups with a member that a signal has stopped. A debugger's stop does not count.
 std::set<pid_t> frozen_groups();
 
-/// The processors that this process may use, given its affinity and its container's quota.
-int usable_cores();
-
 }  // namespace limber::cli

@@ -9,6 +9,7 @@
 #include <climits>
 
 #include "control/stall_detector.hpp"
+#include "spinning.hpp"
 
 namespace limber {
 namespace {
@@ -35,6 +36,7 @@ void futex(std::atomic<std::uint32_t>& word, int op, std::uint32_t value,
 NodeExchange::NodeExchange(ControlPlane& plane, MemoryDomain& domain)
     : plane_(plane),
       index_(domain.index()),
+      may_spin_(spinning_is_free(plane)),
       memory_(domain.map_shared("the set-up of the reduction",
                                 sizeof(Bell) + domain.size() * sizeof(Slot))),
       bell_(reinterpret_cast<Bell*>(memory_.get())),
@@ -45,7 +47,7 @@ void NodeExchange::meet(OperationId operation) {
   own().cpu.store(::sched_getcpu(), std::memory_order_relaxed);
   own().meetings = ++meetings_;
   if (!all_arrived()) {
-    if (!spin()) sleep(operation);
+    if (!may_spin_ || !spin()) sleep(operation);
   } else if (bell_->sleepers > 0) {
     ring();
   }

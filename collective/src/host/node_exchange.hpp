@@ -54,6 +54,7 @@ class NodeExchange {
 
   ControlPlane& plane_;
   int index_;
+  bool may_spin_;
   Mapping memory_;
   Bell* bell_;
   std::span<Slot> slots_;

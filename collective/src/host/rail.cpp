@@ -33,9 +33,8 @@ Rail::Rail(ControlPlane& plane, const std::vector<int>& members, Wire wire)
       index_(static_cast<int>(std::ranges::find(members, plane.rank()) - members.begin())),
       nodes_(static_cast<int>(members.size())),
       wire_(wire),
-      longest_message_(std::min(sizeof(Message), GlooLinks::longest_message(plane))),
-      links_(plane, members,
-             std::as_writable_bytes(std::span(&inbox_, 1)).first(longest_message_)) {}
+      longest_message_(std::min(sizeof(Message), RailLinks::longest_message(plane))),
+      links_(plane, members) {}
 
 TransferPlan Rail::plan(std::size_t begin, std::size_t end) const {
   return {index_, nodes_, begin, end, (longest_message_ - sizeof(Tally)) / sizeof(float)};
@@ -47,7 +46,7 @@ Reduction Rail::average(const Task& task) {
   std::size_t sent = 0;
   std::size_t received = 0;
   while (sent < plan.sends.size() || received < plan.receives.size()) {
-    std::optional<GlooLinks::Expected> incoming;
+    std::optional<RailLinks::Expected> incoming;
     std::optional<int> outgoing;
     if (received < plan.receives.size() && plan.receives[received].after <= sent)
       incoming = {plan.receives[received].peer, message_bytes(task, plan.receives[received].block)};
@@ -98,7 +97,9 @@ void Rail::send(const Task& task, const TransferPlan::Transfer& transfer) {
 }
 
 void Rail::receive(const Task& task, const TransferPlan::Transfer& transfer) {
-  links_.receive(transfer.peer);
+  links_.receive(
+      transfer.peer,
+      std::as_writable_bytes(std::span(&inbox_, 1)).first(message_bytes(task, transfer.block)));
   if (inbox_.tally.buffer_id != task.tally.buffer_id) {
     plane_.fail(mismatch(plane_.rank(), reduction_tag(task.tally.buffer_id),
                          links_.rank_of(transfer.peer), reduction_tag(inbox_.tally.buffer_id)));

@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
-#include "gloo_links.hpp"
 #include "limber/collective/internal/reducer.hpp"
+#include "rail_links.hpp"
 #include "transfer_plan.hpp"
 #include "weighted_sum.hpp"
 
@@ -72,7 +72,7 @@ class Rail {
   alignas(64) std::array<float, TransferPlan::kMaxBlockFloats> unpacked_{};
   std::vector<Progress> progress_;  // by block
   std::vector<Term> terms_;
-  GlooLinks links_;
+  RailLinks links_;
 };
 
 }  // namespace limber

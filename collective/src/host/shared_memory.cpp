@@ -135,7 +135,7 @@ MemoryDomain::MemoryDomain(ControlPlane& plane, bool enabled, const Logger& log)
     index_ = plane.group().local_rank();
     size_ = static_cast<int>(others) + 1;
   } else if (leading && enabled && others > 0) {
-    log.warn("the ranks of this node cannot share memory, so their gradients go through Gloo");
+    log.warn("the ranks of this node cannot share memory, so their gradients go over TCP");
   }
 }
 

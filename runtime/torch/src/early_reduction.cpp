@@ -1,6 +1,6 @@
 #include "early_reduction.hpp"
 
-#include <sched.h>
+#include "limber/base/internal/cgroup.hpp"
 
 namespace limber {
 
@@ -50,9 +50,7 @@ Reduction EarlyBuffer::reduce(double weight, bool flag) {
 
 bool reduction_thread_pays(const ControlPlane& plane, int threads) {
   if (plane.num_nodes() > 1) return true;
-  cpu_set_t cores;
-  return plane.size() > 1 && ::sched_getaffinity(0, sizeof(cores), &cores) == 0 &&
-         CPU_COUNT(&cores) >= plane.size() * (threads + 1);
+  return plane.size() > 1 && usable_cores() >= plane.size() * (threads + 1);
 }
 
 }  // namespace limber

@@ -53,7 +53,7 @@ class GradientBuffer {
 /// How gradients travel between nodes.
 enum class Wire : std::uint8_t { kFloat32, kBfloat16 };
 
-/// The data plane for host memory: in place within a node, and through Gloo between nodes.
+/// The data plane for host memory: in place within a node, and over TCP between nodes.
 class Reducer {
  public:
   /// Collective.

@@ -5,19 +5,15 @@
 #include <span>
 #include <vector>
 
-#include "gloo_mesh.hpp"
-
-namespace gloo::transport {
-class Buffer;
-}
+#include "socket_mesh.hpp"
 
 namespace limber {
 
 /// Carries messages between the members of a mesh, on the caller's thread.
 ///
-/// Gloo's calls block and cannot be interrupted, so they are made only when they need not wait.
-/// The waiting is done here, where it can watch for a lost peer.
-class GlooLinks {
+/// A message is sent or received whole, and only when that need not wait. So no rank blocks on one
+/// peer while another needs it, and all waiting is in await(), which watches for a lost peer.
+class RailLinks {
  public:
   struct Expected {
     int peer = 0;
@@ -27,12 +23,10 @@ class GlooLinks {
   /// The bytes that every rank's kernel has room for. Collective.
   static std::size_t longest_message(ControlPlane& plane);
 
-  /// Collective, like GlooMesh. Every message lands at the start of `inbox`, and must fit there.
-  /// That is no longer than the longest message.
-  GlooLinks(ControlPlane& plane, std::vector<int> members, std::span<std::byte> inbox);
-  GlooLinks(const GlooLinks&) = delete;
-  GlooLinks& operator=(const GlooLinks&) = delete;
-  ~GlooLinks();
+  /// Collective, like connect_mesh.
+  RailLinks(ControlPlane& plane, std::vector<int> members);
+  RailLinks(const RailLinks&) = delete;
+  RailLinks& operator=(const RailLinks&) = delete;
 
   [[nodiscard]] int rank_of(int peer) const { return members_[peer]; }
 
@@ -40,10 +34,14 @@ class GlooLinks {
   /// message to `outgoing`.
   bool await(OperationId operation, std::uint32_t buffer_id, std::optional<Expected> incoming,
              std::optional<int> outgoing);
-  void send(int peer, std::span<std::byte> message);
-  void receive(int peer);
+  void send(int peer, std::span<const std::byte> message);
+  /// The peers agree on its length beforehand.
+  void receive(int peer, std::span<std::byte> message);
 
  private:
+  [[nodiscard]] int socket(int peer) const { return sockets_[peer].get(); }
+  std::size_t bytes_moved(int peer, ssize_t result);
+  void shut() const;
   [[nodiscard]] bool has_arrived(Expected incoming) const;
   [[nodiscard]] bool has_room(int peer) const;
   bool sleep(WaitWatch watch, std::optional<Expected> incoming, std::optional<int> outgoing);
@@ -51,10 +49,10 @@ class GlooLinks {
 
   ControlPlane& plane_;
   std::vector<int> members_;
-  GlooMesh mesh_;
-  std::vector<std::unique_ptr<gloo::transport::Buffer>> inboxes_;
+  std::vector<Descriptor> sockets_;
+  bool may_spin_;
   bool waits_are_short_ = true;
-  std::shared_ptr<void> woken_ = plane_.wake_on_failure([this] { mesh_.shut(); });
+  std::shared_ptr<void> woken_ = plane_.wake_on_failure([this] { shut(); });
 };
 
 }  // namespace limber

@@ -1,7 +1,6 @@
-#include "gloo_links.hpp"
+#include "rail_links.hpp"
 
 #include <fmt/core.h>
-#include <gloo/transport/pair.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
@@ -11,9 +10,11 @@
 
 #include <array>
 #include <climits>
+#include <cstring>
 
 #include "control/stall_detector.hpp"
 #include "limber/base/internal/check.hpp"
+#include "spinning.hpp"
 
 namespace limber {
 namespace {
@@ -22,15 +23,10 @@ namespace {
 constexpr std::chrono::microseconds kMaxSpin{200};
 // Asked for; the kernel grants twice this, or twice net.core.wmem_max.
 constexpr int kSendBufferBytes = 2 << 20;
-constexpr std::size_t kPreambleBytes = 6 * sizeof(std::size_t);  // Gloo's, before each message
-
-void set_option(int socket, int level, int name, int value) {
-  ::setsockopt(socket, level, name, &value, sizeof(value));
-}
 
 void make_room_to_send(int socket) {
-  set_option(socket, SOL_SOCKET, SO_SNDBUF, kSendBufferBytes);
-  set_option(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, INT_MAX);
+  set_socket_option(socket, SOL_SOCKET, SO_SNDBUF, kSendBufferBytes);
+  set_socket_option(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, INT_MAX);
 }
 
 // The peer's kernel answers for a process that is slow or suspended, so this means the network.
@@ -52,7 +48,7 @@ class LowWaterMark {
 
  private:
   void set(std::size_t bytes) const {
-    set_option(socket_, SOL_SOCKET, SO_RCVLOWAT, static_cast<int>(bytes));
+    set_socket_option(socket_, SOL_SOCKET, SO_RCVLOWAT, static_cast<int>(bytes));
   }
 
   int socket_;
@@ -62,88 +58,73 @@ class LowWaterMark {
 
 // A socket counts as writable when a third of its buffer is free. A message must fit in that, or
 // two ranks could block in sending to each other.
-std::size_t GlooLinks::longest_message(ControlPlane& plane) {
-  const Descriptor socket(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  make_room_to_send(socket.get());
+std::size_t RailLinks::longest_message(ControlPlane& plane) {
+  const Descriptor probe(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  make_room_to_send(probe.get());
   int granted = 0;
   socklen_t size = sizeof(granted);
-  if (::getsockopt(socket.get(), SOL_SOCKET, SO_SNDBUF, &granted, &size) != 0)
+  if (::getsockopt(probe.get(), SOL_SOCKET, SO_SNDBUF, &granted, &size) != 0)
     throw_system_error("size a socket's send buffer");
-  for (const std::string& other : plane.allgather(GlooMesh::kSetUpTag, std::to_string(granted)))
+  for (const std::string& other : plane.allgather(kMeshSetUpTag, std::to_string(granted)))
     granted = std::min(granted, std::stoi(other));
-  return granted / 3 - kPreambleBytes;
+  return granted / 3;
 }
 
-GlooLinks::GlooLinks(ControlPlane& plane, std::vector<int> members, std::span<std::byte> inbox)
+RailLinks::RailLinks(ControlPlane& plane, std::vector<int> members)
     : plane_(plane),
       members_(std::move(members)),
-      mesh_(plane, members_),
-      inboxes_(members_.size()) {
-  const OperationId operation = plane.enter(Lane::kGradients);
-  const auto for_each_peer = [&](const auto& action) {
-    for (int peer = 0; peer < std::ssize(members_); ++peer) {
-      if (members_[peer] != plane.rank()) action(peer);
-    }
-  };
-  // Gloo sizes a send buffer for the longest message so far. After this one it leaves it alone.
-  for_each_peer([&](int peer) {
-    try {
-      inboxes_[peer] =
-          mesh_.pair(peer).createRecvBuffer(members_[peer], inbox.data(), inbox.size());
-    } catch (const std::exception& error) {
-      mesh_.fail(error);
-    }
-    make_room_to_send(mesh_.socket(peer));
-    send(peer, inbox);
-    make_room_to_send(mesh_.socket(peer));
-  });
-  for_each_peer([&](int peer) {
-    sleep({plane, operation, GlooMesh::kSetUpTag}, Expected{peer, inbox.size()}, std::nullopt);
-    receive(peer);
-  });
-}
-
-GlooLinks::~GlooLinks() = default;
-
-void GlooLinks::send(int peer, std::span<std::byte> message) {
-  try {
-    // Slots are named after the sender, since a buffer that goes takes its slot's inbox along.
-    const auto buffer =
-        mesh_.pair(peer).createSendBuffer(plane_.rank(), message.data(), message.size());
-    buffer->send();
-    buffer->waitSend();
-  } catch (const std::exception& error) {
-    mesh_.fail(error);
+      sockets_(connect_mesh(plane, members_)),
+      may_spin_(spinning_is_free(plane)) {
+  for (const Descriptor& each : sockets_) {
+    make_room_to_send(each.get());
+    set_socket_option(each.get(), IPPROTO_TCP, TCP_NODELAY, 1);
   }
 }
 
-void GlooLinks::receive(int peer) {
-  try {
-    inboxes_[peer]->waitRecv();
-  } catch (const std::exception& error) {
-    mesh_.fail(error);
+void RailLinks::send(int peer, std::span<const std::byte> message) {
+  while (!message.empty()) {
+    const ssize_t result = ::send(socket(peer), message.data(), message.size(), MSG_NOSIGNAL);
+    message = message.subspan(bytes_moved(peer, result));
   }
 }
 
-bool GlooLinks::has_arrived(Expected incoming) const {
+void RailLinks::receive(int peer, std::span<std::byte> message) {
+  while (!message.empty()) {
+    const ssize_t result = ::recv(socket(peer), message.data(), message.size(), MSG_WAITALL);
+    message = message.subspan(bytes_moved(peer, result));
+  }
+}
+
+std::size_t RailLinks::bytes_moved(int peer, ssize_t result) {
+  if (result > 0) return result;
+  if (result < 0 && errno == EINTR) return 0;
+  lose_link(plane_, members_[peer], result == 0 ? "it has closed" : std::strerror(errno));
+}
+
+// Ends any call that blocks. For any thread.
+void RailLinks::shut() const {
+  for (const Descriptor& each : sockets_) ::shutdown(each.get(), SHUT_RDWR);
+}
+
+bool RailLinks::has_arrived(Expected incoming) const {
   int bytes = 0;
-  ::ioctl(mesh_.socket(incoming.peer), FIONREAD, &bytes);
-  return static_cast<std::size_t>(bytes) >= kPreambleBytes + incoming.bytes;
+  ::ioctl(socket(incoming.peer), FIONREAD, &bytes);
+  return static_cast<std::size_t>(bytes) >= incoming.bytes;
 }
 
-bool GlooLinks::has_room(int peer) const {
-  pollfd socket{.fd = mesh_.socket(peer), .events = POLLOUT};
-  return ::poll(&socket, 1, 0) > 0;
+bool RailLinks::has_room(int peer) const {
+  pollfd watched{.fd = socket(peer), .events = POLLOUT};
+  return ::poll(&watched, 1, 0) > 0;
 }
 
-bool GlooLinks::await(OperationId operation, std::uint32_t buffer_id,
+bool RailLinks::await(OperationId operation, std::uint32_t buffer_id,
                       std::optional<Expected> incoming, std::optional<int> outgoing) {
   const Clock::time_point give_up = Clock::now() + kMaxSpin;
   while (true) {
     if (incoming && has_arrived(*incoming)) return true;
     if (outgoing && has_room(*outgoing)) return false;
     // On a slow link a spin would only take the core from the backward pass.
-    if (!waits_are_short_ || Clock::now() > give_up) break;
+    if (!may_spin_ || !waits_are_short_ || Clock::now() > give_up) break;
     ::sched_yield();
   }
   const std::string tag = reduction_tag(buffer_id);
@@ -154,12 +135,12 @@ bool GlooLinks::await(OperationId operation, std::uint32_t buffer_id,
 
 // Heartbeats travel only to and from rank 0, and perhaps on another network, so they do not vouch
 // for these links. Time is counted in checks, so that being suspended blames nobody.
-bool GlooLinks::sleep(WaitWatch watch, std::optional<Expected> incoming,
+bool RailLinks::sleep(WaitWatch watch, std::optional<Expected> incoming,
                       std::optional<int> outgoing) {
-  std::array<pollfd, 2> sockets{{{incoming ? mesh_.socket(incoming->peer) : -1, POLLIN, 0},
-                                 {outgoing ? mesh_.socket(*outgoing) : -1, POLLOUT, 0}}};
+  std::array<pollfd, 2> sockets{{{incoming ? socket(incoming->peer) : -1, POLLIN, 0},
+                                 {outgoing ? socket(*outgoing) : -1, POLLOUT, 0}}};
   std::optional<LowWaterMark> mark;
-  if (incoming) mark.emplace(sockets[0].fd, kPreambleBytes + incoming->bytes);
+  if (incoming) mark.emplace(sockets[0].fd, incoming->bytes);
   const Seconds timeout = plane_.roster().timeouts.heartbeat;
   Seconds silence{0};
   Clock::time_point checked = Clock::now();
@@ -180,9 +161,9 @@ bool GlooLinks::sleep(WaitWatch watch, std::optional<Expected> incoming,
   }
 }
 
-std::optional<int> GlooLinks::unanswering_rank() const {
+std::optional<int> RailLinks::unanswering_rank() const {
   for (int peer = 0; peer < std::ssize(members_); ++peer) {
-    if (goes_unanswered(mesh_.socket(peer))) return members_[peer];
+    if (goes_unanswered(socket(peer))) return members_[peer];
   }
   return std::nullopt;
 }
