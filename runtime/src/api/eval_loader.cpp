@@ -57,6 +57,7 @@ class Evaluation final : public detail::EvaluationLoop {
     end_ = share.offset + share.size;
     totals_.clear();
     complete_ = false;
+    core_.participants.for_each_companion([](StepCompanion& each) { each.begin_evaluation(); });
     fetcher_.follow({.seed = derive_seed(core_.job.record.seed, name_), .first_size = size_});
     return advance();
   }
@@ -106,6 +107,7 @@ class Evaluation final : public detail::EvaluationLoop {
     const auto sum = core_.job.plane.start(Lane::kCalls, fmt::format("the totals of \"{}\"", name_),
                                            encode(totals_), merge);
     totals_ = decode(core_.job.plane.wait(*sum));
+    core_.participants.for_each_companion([](StepCompanion& each) { each.end_evaluation(); });
     complete_ = true;
     timed_.reset();
   }

@@ -65,6 +65,10 @@ class StepCompanion {
   /// A loop, an epoch or a pass begins. The first call ends the companion's set-up, whose changes
   /// to tracked state stay after a restart.
   virtual void enter_loop() {}
+  /// Each rank is about to see its own share of an evaluation's data.
+  virtual void begin_evaluation() {}
+  /// Collective. Only if the evaluation has run to its end.
+  virtual void end_evaluation() {}
 
   /// The micro-batch's data has arrived, and the trainer is about to see it.
   virtual void begin_micro_batch(StepView step) = 0;
