@@ -63,7 +63,9 @@ std::set<std::string> anchors_of(const fs::path& page) {
 TEST(Docs, ShowOnlyCodeThatIsCompiled) {
   std::string compiled;
   for (const char* folder : {"examples", "tests"}) {
-    for (const fs::path& file : files_in(folder, ".cpp")) compiled += unindented(read_file(file));
+    for (const char* kind : {".cpp", ".hpp"}) {
+      for (const fs::path& file : files_in(folder, kind)) compiled += unindented(read_file(file));
+    }
   }
   int samples = 0;
   for (const fs::path& page : pages()) {
