@@ -1,4 +1,4 @@
-find_package(Boost 1.74 REQUIRED)
+find_package(Boost 1.74 REQUIRED CONFIG)
 find_package(hwy REQUIRED GLOBAL)
 find_package(nlohmann_json REQUIRED)
 find_package(PkgConfig REQUIRED)

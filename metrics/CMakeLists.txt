@@ -1,5 +1,5 @@
 find_package(nlohmann_json REQUIRED GLOBAL)
-find_package(Boost REQUIRED)
+find_package(Boost 1.74 REQUIRED CONFIG)
 find_package(Threads REQUIRED)
 
 limber_add_library(metrics

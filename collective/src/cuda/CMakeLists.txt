@@ -20,6 +20,18 @@ if(NOT (LIMBER_CUDA AND CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE
   target_sources(limber_collective PRIVATE no_cuda.cpp)
   return()
 endif()
+# Each nvcc refuses a g++ that is newer than itself.
+execute_process(COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -E -std=c++17 -x cu /dev/null
+                RESULT_VARIABLE refused OUTPUT_QUIET ERROR_QUIET)
+if(refused)
+  set(why "nvcc does not work with the g++ on PATH; name an older one in NVCC_CCBIN")
+  if(NOT LIMBER_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "LIMBER_CUDA is ${LIMBER_CUDA}, but ${why}")
+  endif()
+  message(STATUS "GPU path: off, since ${why}")
+  target_sources(limber_collective PRIVATE no_cuda.cpp)
+  return()
+endif()
 message(STATUS "GPU path: on, with CUDA ${CUDAToolkit_VERSION}")
 
 list(TRANSFORM LIMBER_CUDA_ARCHITECTURES REPLACE "^(.+)$" "-gencode=arch=compute_\\1,code=sm_\\1"
