@@ -1,6 +1,8 @@
 // usage: torch_bench mlp|conv|transformer STEPS BUCKET_MIB default|no-thread
+//        torch_bench table STEPS MICRO_BATCHES sparse|dense|plain
 // Times the steps of a LibTorch model at a local batch of 64. torch_ddp.py does the same under DDP.
 
+#include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/normalization.h>
 #include <torch/optim/sgd.h>
 #include <torch/utils.h>
@@ -97,11 +99,51 @@ void time_steps(limber::Job& job, const std::string& name, int steps,
           parameters);
 }
 
+// A regression on bags of 16 words out of 500,000. The plain loop is sparse, and has no TorchModel.
+void time_table(limber::Job& job, int steps, int micro_batches, const std::string& mode) {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::int64_t kWords = 500'000;
+  torch::set_num_threads(1);
+  torch::nn::Embedding words(torch::nn::EmbeddingOptions(kWords, 64).sparse(mode != "dense"));
+  const auto loss = [&](std::int64_t samples) {
+    return words(torch::randint(kWords, {samples, 16})).mean(1).square().mean();
+  };
+  torch::optim::SGD sgd(words->parameters(), 0.1);
+  std::vector<Clock::time_point> ends;
+  if (mode == "plain") {
+    while (std::ssize(ends) < steps) {
+      sgd.zero_grad();
+      for (int part = 0; part < micro_batches; ++part) loss(kLocalBatch / micro_batches).backward();
+      sgd.step();
+      ends.push_back(Clock::now());
+    }
+  } else {
+    limber::TorchModel model(job, "words", *words, sgd);
+    const std::int64_t batch_size = kLocalBatch * job.replicas();
+    const Noise data{.samples = batch_size * steps};
+    limber::DataLoader train(
+        job, "train", data,
+        {.batch_size = batch_size, .max_local_batch_size = kLocalBatch / micro_batches});
+    for (auto& step : train) {
+      if (!model.backward(step, loss(step.size()))) continue;
+      model.update(step);
+      ends.push_back(Clock::now());
+    }
+  }
+  const int warm_up = steps / 4;
+  job.log(
+      R"({{"step_seconds": {}}})",
+      std::chrono::duration<double>(ends.back() - ends[warm_up]).count() / (steps - 1 - warm_up));
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   return limber::run([&](limber::Job& job) {
     if (argc != 5) throw limber::UsageError("usage: torch_bench MODEL STEPS BUCKET_MIB MODE");
+    if (std::string_view(argv[1]) == "table") {
+      return time_table(job, std::stoi(argv[2]), std::stoi(argv[3]), argv[4]);
+    }
     limber::TorchOptions options{.bucket_bytes = std::stoul(argv[3]) << 20};
     if (std::string_view(argv[4]) == "no-thread") options.overlap = false;
     time_steps(job, argv[1], std::stoi(argv[2]), options);

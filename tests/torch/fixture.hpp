@@ -56,6 +56,8 @@ class TorchTest : public ClusterTest {
     return job[0].out();
   }
 
+  [[nodiscard]] Backend backend() const { return backend_; }
+
   Environment settings;
 
  private:

@@ -1,7 +1,6 @@
 // One source file, since LibTorch's headers are slow to compile. Tensors exist only in the forks.
 
 #include <ATen/autocast_mode.h>
-#include <torch/optim/adagrad.h>
 
 #include <csignal>
 #include <fstream>
@@ -13,12 +12,17 @@
 #include "device_trainers.hpp"
 #include "fixture.hpp"
 #include "manual_loops.hpp"
+#include "optimizer_tests.hpp"
 #include "support/tools.hpp"
+#include "tensor_tests.hpp"
 #include "trainers.hpp"
 
 namespace limber::test {
 namespace {
 
+INSTANTIATE_TEST_SUITE_P(On, TorchRecipe,
+                         testing::Values(Backend::kCpu, Backend::kStandIn, Backend::kDevice),
+                         name_of_backend);
 INSTANTIATE_TEST_SUITE_P(On, Torch,
                          testing::Values(Backend::kCpu, Backend::kStandIn, Backend::kDevice),
                          name_of_backend);
@@ -344,14 +348,13 @@ TEST_P(Torch, RefusesMisuseAndCarriesOn) {
   finish(2, [](Job& job) {
     Line line(job);
     nn::Linear other(2, 2);
-    other->to(device, torch::kDouble);
-    optim::SGD of_doubles(other->parameters(), 0.1), second(line.net->parameters(), 0.1);
-    optim::Adagrad adagrad(other->parameters());
-    EXPECT_THAT([&] { TorchModel(job, "a", *other, adagrad); }, refusal("Adagrad, but must be"));
-    EXPECT_THAT([&] { TorchModel(job, "b", *other, of_doubles); },
-                refusal("weight of model \"b\" is Double[2, 2]"));
+    other->weight.set_data(other->weight.to(torch::kComplexFloat));
+    placed(*other);
+    optim::SGD of_complex(other->parameters(), 0.1), second(line.net->parameters(), 0.1);
+    EXPECT_THAT([&] { TorchModel(job, "b", *other, of_complex); },
+                refusal("weight of model \"b\" is ComplexFloat[2, 2]"));
     EXPECT_THAT([&] { TorchModel(job, "c", *line.net, second); }, refusal("another TorchModel"));
-    EXPECT_THAT([&] { TorchModel(job, "d", *other, of_doubles, {.bucket_bytes = 0}); },
+    EXPECT_THAT([&] { TorchModel(job, "d", *other, of_complex, {.bucket_bytes = 0}); },
                 refusal("bucket_bytes is 0"));
     for (auto& step : line.train) {
       const auto backward = [&] {

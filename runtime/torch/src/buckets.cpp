@@ -21,6 +21,11 @@ std::int64_t aligned(std::int64_t size) {
   return at::round_up(size, Buckets::kAlignment);
 }
 
+at::ScalarType reduced_as(const at::Tensor& parameter) {
+  const at::ScalarType type = parameter.scalar_type();
+  return type == at::kBFloat16 && parameter.is_cuda() ? type : summed_as(type);
+}
+
 // Autograd calls a hook on the stream of the forward operation, but reductions follow the default
 // stream. This puts that one behind the hook's work so far, and makes it current for a scope.
 class OnDefaultStream {
@@ -60,18 +65,18 @@ class Buckets::Hook final : public autograd::PostAccumulateGradHook {
 
 Buckets::Buckets(Job& job, std::vector<at::Tensor> parameters, std::size_t bucket_bytes)
     : runtime_(job), parameters_(std::move(parameters)) {
-  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kDouble}) {
     std::vector<Slot> slots;
     std::int64_t size = 0;
     for (const at::Tensor& parameter : std::views::reverse(parameters_)) {
-      if (parameter.scalar_type() != type) continue;
+      if (reduced_as(parameter) != type) continue;
       slots.push_back({.parameter = parameter, .offset = size});
       size += aligned(parameter.numel());
       if (size * c10::elementSize(type) >= bucket_bytes) {
-        add_bucket(job, std::exchange(slots, {}), std::exchange(size, 0));
+        add_bucket(job, std::exchange(slots, {}), std::exchange(size, 0), type);
       }
     }
-    if (!slots.empty()) add_bucket(job, std::move(slots), size);
+    if (!slots.empty()) add_bucket(job, std::move(slots), size, type);
   }
   // Last, since the destructor that removes them does not run if a collective throws.
   for (std::size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
@@ -88,9 +93,10 @@ Buckets::~Buckets() {
   }
 }
 
-void Buckets::add_bucket(Job& job, std::vector<Slot> slots, std::int64_t size) {
+void Buckets::add_bucket(Job& job, std::vector<Slot> slots, std::int64_t size,
+                         at::ScalarType type) {
   const at::Tensor first = slots.front().parameter;
-  const FlatGradients flat(job, size + std::ssize(slots), first.scalar_type(), first.device());
+  const FlatGradients flat(job, size + 2 * std::ssize(slots), type, first.device());
   for (Slot& slot : slots) {
     const at::Tensor& parameter = slot.parameter;
     const at::Tensor part = flat.tensor.narrow(0, slot.offset, parameter.numel());
@@ -104,7 +110,8 @@ void Buckets::add_bucket(Job& job, std::vector<Slot> slots, std::int64_t size) {
                                                 .slots = std::move(slots),
                                                 .marks = flat.tensor.slice(0, size),
                                                 .offset = padded_size()});
-  if (first.is_cuda()) return;
+  // Only the training thread may use the control plane, which carries float64.
+  if (first.is_cuda() || type == at::kDouble) return;
   std::unique_ptr<GradientBuffer>& buffer = buffer_of(*flat.gradients);
   auto early = std::make_unique<EarlyBuffer>(runtime_.plane(), std::move(buffer));
   bucket.host_buffer = early.get();
@@ -135,9 +142,8 @@ std::int64_t Buckets::padded_size() const {
 
 void Buckets::weigh_norms(std::span<const float> factors) {
   for (const Bucket& bucket : buckets_) {
-    Gradients& gradients = *bucket.flat.gradients;
-    buffer_of(gradients)->weigh_norms(
-        factors.empty() ? factors : factors.subspan(bucket.offset, gradients.size()));
+    bucket.flat.buffer().weigh_norms(
+        factors.empty() ? factors : factors.subspan(bucket.offset, bucket.flat.tensor.numel()));
   }
 }
 
@@ -146,21 +152,30 @@ void Buckets::Slot::adopt_gradient() const {
   if (!gradient.defined() || gradient.is_same(view)) return;
   const PlainArithmetic plain;
   view.copy_(gradient.is_sparse() ? gradient.to_dense() : gradient);
-  gradient = view;
+  if (!converts()) gradient = view;
 }
 
-bool Buckets::Bucket::all_used() const {
-  return std::ranges::all_of(slots,
-                             [](const Slot& slot) { return slot.parameter.grad().defined(); });
+void Buckets::Slot::publish(bool used) const {
+  at::Tensor& gradient = parameter.mutable_grad();
+  gradient = used ? view.to(parameter.scalar_type()) : at::Tensor();
 }
 
-void Buckets::Bucket::complete() const {
+bool Buckets::Bucket::all_dense() const {
+  return std::ranges::all_of(
+      slots, [](const Slot& slot) { return slot.parameter.grad().defined() && !slot.sparse; });
+}
+
+void Buckets::Bucket::complete() {
   const PlainArithmetic plain;
   marks.fill_(kUsed);
-  for (std::int64_t index = 0; index < std::ssize(slots); ++index) {
-    const Slot& slot = slots[index];
+  const std::int64_t count = std::ssize(slots);
+  for (std::int64_t index = 0; index < count; ++index) {
+    Slot& slot = slots[index];
+    const at::Tensor& gradient = slot.parameter.grad();
+    slot.sparse = gradient.defined() && gradient.is_cpu() && is_sparse_by_rows(gradient);
     slot.adopt_gradient();
-    if (slot.parameter.grad().defined()) continue;
+    if (slot.view.is_cpu() && (slot.sparse || !gradient.defined())) marks[count + index].zero_();
+    if (gradient.defined()) continue;
     slot.view.zero_();
     marks[index].zero_();
   }
@@ -173,7 +188,9 @@ void Buckets::note_gradient(std::size_t bucket, std::size_t slot) {
         "set TorchOptions::overlap to false");
   }
   Slot& arrival = buckets_[bucket].slots[slot];
-  arrival.adopt_gradient();
+  // Otherwise it is left as it came, for a later backward pass to add to.
+  const bool may_stay_sparse = arrival.view.is_cpu() && arrival.parameter.grad().is_sparse();
+  if (!arrival.converts() && !may_stay_sparse) arrival.adopt_gradient();
   const OnDefaultStream ordered(arrival.view.device());
   if (!overlap_weight_ || std::exchange(arrival.arrived, true)) return;
   ++buckets_[bucket].arrivals;
@@ -183,14 +200,14 @@ void Buckets::note_gradient(std::size_t bucket, std::size_t slot) {
 // The last bucket is left to step.reduce, since nothing remains for it to overlap with.
 void Buckets::start_complete_buckets() {
   for (; started_ + 1 < buckets_.size(); ++started_) {
-    const Bucket& bucket = buckets_[started_];
+    Bucket& bucket = buckets_[started_];
     if (bucket.arrivals < bucket.slots.size()) return;
     bucket.complete();
     const bool flag = started_ == 0 && runtime_.has_urgent_vote();
     if (bucket.host_buffer != nullptr) {
       bucket.host_buffer->start(thread_, *overlap_weight_, flag);
     } else {
-      buffer_of(*bucket.flat.gradients)->queue_reduce(*overlap_weight_, flag);
+      bucket.flat.buffer().queue_reduce(*overlap_weight_, flag);
     }
   }
 }
@@ -216,15 +233,24 @@ void Buckets::collect(std::vector<Gradients*>& list) {
   }
 }
 
-void Buckets::publish(bool counted) {
+std::vector<at::Tensor> Buckets::publish(bool counted) {
+  std::vector<at::Tensor> sparse;
   for (const Bucket& bucket : buckets_) {
-    if (counted && bucket.all_used()) continue;  // which spares a GPU's host the wait for the marks
+    if (counted && bucket.all_dense()) {  // which spares a GPU's host the wait for the marks
+      for (const Slot& slot : bucket.slots) {
+        if (slot.converts()) slot.publish(true);
+      }
+      continue;
+    }
     const at::Tensor marks = bucket.marks.to(at::kCPU, at::kFloat);
     const float* mark = marks.const_data_ptr<float>();
     for (const Slot& slot : bucket.slots) {
-      slot.parameter.mutable_grad() = *mark++ > 0 ? slot.view : at::Tensor();
+      slot.publish(*mark > 0);
+      if (*mark > 0 && mark[bucket.slots.size()] == 0) sparse.push_back(slot.parameter);
+      ++mark;
     }
   }
+  return sparse;
 }
 
 }  // namespace limber

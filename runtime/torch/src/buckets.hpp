@@ -13,7 +13,8 @@ namespace limber {
 /// The gradients of a set of parameters, as views into a few Gradients.
 ///
 /// A parameter's grad() is the truth: undefined if it is unused so far, and anything that is not
-/// its view, as after zero_grad(), is moved there. So nothing is zeroed in the usual case.
+/// its view, as after zero_grad(), is moved there. So nothing is zeroed in the usual case. A type
+/// that the device cannot reduce is copied to float32 and back.
 class Buckets {
  public:
   /// Each gradient starts at a multiple of this many elements.
@@ -57,8 +58,9 @@ class Buckets {
   /// Completes the micro-batch in every bucket that has not started, and appends all to `list`.
   void collect(std::vector<Gradients*>& list);
   /// After the reduction: gives each parameter that any rank used its view, and the others none.
-  /// `counted` says whether this rank's last micro-batch had any weight.
-  void publish(bool counted);
+  /// `counted` says whether this rank's last micro-batch had any weight. Returns the parameters on
+  /// the host whose gradients were all sparse by rows.
+  std::vector<at::Tensor> publish(bool counted);
 
  private:
   class Hook;
@@ -68,23 +70,28 @@ class Buckets {
     std::int64_t offset = 0;
     at::Tensor view;
     bool arrived = false;  // in the backward pass that overlaps
+    bool sparse = false;   // as the latest micro-batch's gradient came
 
+    [[nodiscard]] bool converts() const { return view.scalar_type() != parameter.scalar_type(); }
     void adopt_gradient() const;
+    void publish(bool used) const;
   };
 
   struct Bucket {
     FlatGradients flat;
     std::vector<Slot> slots;
-    at::Tensor marks;  // follow the gradients; one for each slot, which is not 0 if it is used
+    // They follow the gradients: for each slot one that is not 0 if it is used, and then for each
+    // one that is not 0 if its gradient was dense.
+    at::Tensor marks;
     EarlyBuffer* host_buffer = nullptr;
     std::int64_t offset = 0;
     std::size_t arrivals = 0;
 
-    [[nodiscard]] bool all_used() const;
-    void complete() const;
+    [[nodiscard]] bool all_dense() const;
+    void complete();
   };
 
-  void add_bucket(Job& job, std::vector<Slot> slots, std::int64_t size);
+  void add_bucket(Job& job, std::vector<Slot> slots, std::int64_t size, at::ScalarType type);
   void note_gradient(std::size_t bucket, std::size_t slot);
   void start_complete_buckets();
 

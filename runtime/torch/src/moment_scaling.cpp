@@ -139,13 +139,19 @@ void step_with(optim::Optimizer& optimizer, Groups& groups, const std::function<
 
 void step_at_scaled_rates(optim::Optimizer& optimizer, double lr_factor,
                           const std::function<void()>& step) {
+  if (lr_factor == 1) return step();
   Groups& groups = optimizer.param_groups();
   std::vector<double> rates;
   for (optim::OptimizerParamGroup& group : groups) {
     group.options().set_lr(lr_factor * rates.emplace_back(group.options().get_lr()));
   }
   const auto put_back = c10::make_scope_exit([&] {
-    for (std::size_t at = 0; at < rates.size(); ++at) groups[at].options().set_lr(rates[at]);
+    for (std::size_t at = 0; at < rates.size(); ++at) {
+      // An optimizer may set its own rate.
+      const double now = groups[at].options().get_lr();
+      groups[at].options().set_lr(now == lr_factor * rates[at] || lr_factor == 0 ? rates[at]
+                                                                                 : now / lr_factor);
+    }
   });
   step();
 }

@@ -17,6 +17,21 @@ State* find_state(torch::optim::Optimizer& optimizer, const at::Tensor& paramete
   return found == optimizer.state().end() ? nullptr : static_cast<State*>(found->second.get());
 }
 
+/// As LibTorch's base classes throw it for a method that a subclass has left out.
+inline bool is_missing_override(const c10::Error& error) {
+  return error.msg().find("has not been") != std::string::npos;
+}
+
+/// Nothing for options that do not override get_lr().
+inline std::optional<double> rate_of(const torch::optim::OptimizerOptions& options) {
+  try {
+    return options.get_lr();
+  } catch (const c10::Error& error) {
+    if (!is_missing_override(error)) throw;
+    return std::nullopt;
+  }
+}
+
 /// What the gains of a parameter's updates have made of its moments.
 struct MomentHistory {
   double surplus = 0;  ///< The summed gain, less the number of updates.
@@ -37,7 +52,6 @@ class MomentScaling {
   /// Nothing if the parameter has not been updated under the rule.
   [[nodiscard]] std::optional<MomentHistory> history(const at::Tensor& parameter) const;
   void restore(const at::Tensor& parameter, MomentHistory history);
-  [[nodiscard]] bool empty() const { return histories_.empty(); }
 
  private:
   template <class Kind>

@@ -44,7 +44,8 @@ double mean_of(std::span<const float> values) {
 // Without LibTorch, whose sums on the host depend on the number of threads.
 void fill_on_host(const SecondMoment& moment, const at::Tensor& part) {
   const std::span factors(part.mutable_data_ptr<float>(), part.numel());
-  const std::span values(moment.values.const_data_ptr<float>(), factors.size());
+  const at::Tensor floats = moment.values.as_strided({part.numel()}, {1}).to(at::kFloat);
+  const std::span values(floats.const_data_ptr<float>(), factors.size());
   const double bias = bias_of(moment);
   const double mean = bias > 0 ? mean_of(values) : 0;
   if (!(mean > 0)) {

@@ -15,25 +15,31 @@ namespace limber {
 /// Keeps a module's buffers, such as batch norm's statistics, equal on all ranks. Each micro-batch
 /// starts from their values at the step's start, and the step moves them by the weighted mean of
 /// what its micro-batches changed. So they move once a step however it is split.
-class SharedBuffers {
+class SharedBuffers final : public StepCompanion {
  public:
-  /// Collective. There is at least one element in `buffers`.
-  SharedBuffers(Job& job, const std::vector<at::Tensor>& buffers, at::Device device)
-      : changes_(job, count_elements(buffers), at::kFloat, device) {
-    for (const at::Tensor& buffer : buffers) {
+  /// Collective. None of the buffers is empty.
+  SharedBuffers(Job& job, std::string model, const NamedTensors& buffers, at::Device device)
+      : runtime_(job), model_(std::move(model)) {
+    std::map<at::ScalarType, std::int64_t> sizes;
+    for (const auto& [name, buffer] : buffers) {
       const at::Tensor real = buffer.is_complex() ? at::view_as_real(buffer) : buffer;
-      kinds_[real.scalar_type()].buffers.push_back(real);
+      Kind& kind = kinds_[real.scalar_type()];
+      kind.names.push_back(name);
+      kind.buffers.push_back(real);
+      sizes[summed_as(real.scalar_type())] += real.numel();
     }
-    std::int64_t offset = 0;
+    for (const auto& [type, size] : sizes) changes_.try_emplace(type, job, size, type, device);
+    std::map<at::ScalarType, std::int64_t> offsets;
     for (auto& [type, kind] : kinds_) {
       kind.before = Copy(kind.buffers, device);
       kind.after = Copy(kind.buffers, device);
-      kind.change = changes_.tensor.narrow(0, offset, kind.before.flat.numel());
+      std::int64_t& offset = offsets[summed_as(type)];
+      kind.change = changes_.at(summed_as(type)).tensor.narrow(0, offset, kind.before.flat.numel());
       offset += kind.change.numel();
     }
   }
 
-  void begin_micro_batch() {
+  void begin_micro_batch(StepView /*step*/) override {
     const PlainArithmetic plain;
     for (const auto& [type, kind] : kinds_) {
       in_step_ ? at::_foreach_copy_(kind.buffers, kind.before.parts)
@@ -42,7 +48,7 @@ class SharedBuffers {
     in_step_ = true;
   }
 
-  void end_micro_batch(double weight, bool last) {
+  void end_micro_batch(StepView step) override {
     const PlainArithmetic plain;
     for (const auto& [type, kind] : kinds_) {
       at::_foreach_copy_(kind.after.parts, kind.buffers);
@@ -51,13 +57,23 @@ class SharedBuffers {
       const at::Tensor& before = kind.before.flat;
       kind.change.masked_fill_(kind.after.flat.eq(before).logical_or_(before.isnan()), 0);
     }
-    last ? buffer().queue_reduce(weight, false) : buffer().accumulate(weight);
+    for (const auto& [type, changes] : changes_) {
+      step.is_last() ? changes.buffer().queue_reduce(step.weight(), false)
+                     : changes.buffer().accumulate(step.weight());
+    }
   }
 
-  /// Collective. Whether the mean change is finite.
-  bool reduce(double weight) { return std::isfinite(buffer().reduce(weight, false).mean_sqr); }
+  /// False unless the mean change is finite.
+  bool reduce(StepView step) override {
+    double squares = 0;
+    for (const auto& [type, changes] : changes_) {
+      squares += changes.buffer().reduce(step.weight(), false).mean_sqr;
+    }
+    if (!std::isfinite(squares) && !explained_) explain_infinities();
+    return std::isfinite(squares);
+  }
 
-  void accept_step() {
+  void accept_step() override {
     const PlainArithmetic plain;
     for (const auto& [type, kind] : kinds_) {
       const at::Tensor change =
@@ -68,7 +84,7 @@ class SharedBuffers {
     in_step_ = false;
   }
 
-  void roll_back() {
+  void roll_back() override {
     if (!std::exchange(in_step_, false)) return;
     const PlainArithmetic plain;
     for (const auto& [type, kind] : kinds_) at::_foreach_copy_(kind.buffers, kind.before.parts);
@@ -93,6 +109,7 @@ class SharedBuffers {
 
   // The buffers of one element type.
   struct Kind {
+    std::vector<std::string> names;
     std::vector<at::Tensor> buffers;
     Copy before;
     Copy after;
@@ -102,23 +119,34 @@ class SharedBuffers {
   static std::int64_t count_elements(const std::vector<at::Tensor>& tensors) {
     std::int64_t count = 0;
     for (const at::Tensor& tensor : tensors) {
-      count += tensor.numel() * (tensor.is_complex() ? 2 : 1);
+      count += tensor.numel();
     }
     return count;
   }
 
-  // To a type in which differences neither wrap around nor lose most of their bits.
-  static at::Tensor widen(const at::Tensor& values) {
-    return values.to(values.is_floating_point()
-                         ? c10::promoteTypes(values.scalar_type(), at::kFloat)
-                         : at::kLong);
+  // A running minimum or maximum starts from one, and would have every step skipped.
+  void explain_infinities() {
+    const PlainArithmetic plain;
+    for (const auto& [type, kind] : kinds_) {
+      for (std::size_t at = 0; at < kind.names.size(); ++at) {
+        const at::Tensor& before = kind.before.parts[at];
+        if (!before.isinf().logical_and(kind.after.parts[at].isfinite()).any().item<bool>())
+          continue;
+        explained_ = true;
+        runtime_.job_log().warn(
+            "model \"{0}\": {1} was infinite, so its changes have no mean; say how they combine, "
+            "as in TorchOptions{{.merge = {{{{\"{1}\", limber::Merge::{2}}}}}}}",
+            model_, kind.names[at], before.isposinf().any().item<bool>() ? "kMin" : "kMax");
+      }
+    }
   }
 
-  [[nodiscard]] GradientBuffer& buffer() const { return *buffer_of(*changes_.gradients); }
-
-  FlatGradients changes_;
+  JobView runtime_;
+  std::string model_;
+  std::map<at::ScalarType, FlatGradients> changes_;  // by the type in which they are averaged
   std::map<at::ScalarType, Kind> kinds_;
   bool in_step_ = false;
+  bool explained_ = false;
 };
 
 }  // namespace limber

@@ -1,26 +1,17 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <ATen/autocast_mode.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <unordered_map>
-
-#include "buckets.hpp"
+#include "forward_changes.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/torch.hpp"
-#include "preconditioner.hpp"
-#include "saved_state.hpp"
-#include "shared_buffers.hpp"
-
-// Its header would bring in all of ATen.
-namespace at::autocast {
-TORCH_API void clear_cache();
-}
+#include "model_gradients.hpp"
+#include "optimizer_state.hpp"
+#include "training_flags.hpp"
 
 namespace limber {
 namespace {
-
-// Each call of NCCL is dear.
-constexpr std::size_t kGpuBucketBytes = std::size_t{32} << 20;
 
 void seed_generator(at::Device device, std::uint64_t seed) {
   at::Generator generator = at::globalContext().defaultGenerator(device);
@@ -49,38 +40,34 @@ class TorchModel::Impl final : public StepCompanion {
  public:
   Impl(Job& job, const std::string& name, torch::nn::Module& module,
        torch::optim::Optimizer& optimizer, const TorchOptions& options)
-      : job_(job),
-        runtime_(job),
+      : runtime_(job),
         name_(name),
         module_(job, module, optimizer),
-        optimizer_(job, optimizer, options.scheduler),
-        parameters_(module_.parameters()),
         device_(device_of(job, name, module_)),
-        bucket_bytes_(device_.is_cuda() && options.bucket_bytes == TorchOptions().bucket_bytes
-                          ? kGpuBucketBytes
-                          : options.bucket_bytes),
+        driver_(job, name, optimizer),
+        optimizer_({job, device_}, name, module_, driver_, options.scheduler),
+        flags_(job, module, module_),
+        gradients_(job, name, module_, driver_, options, device_),
         overlaps_(options.overlap.value_or(
             device_.is_cuda() || reduction_thread_pays(runtime_.plane(), at::get_num_threads()))),
-        preconditions_(options.precondition_noise && optimizer_.has_second_moment()),
-        saved_module_(job.track(name, module_)),
-        saved_optimizer_(job.track(name + ".optimizer", optimizer_)) {
-    for (std::size_t place = 0; place < parameters_.size(); ++place) {
-      places_.emplace(parameters_[place].unsafeGetTensorImpl(), place);
-    }
-    if (const auto buffers = module_.buffers(); !buffers.empty()) {
-      buffers_.emplace(job, buffers, device_);
-    }
-    lay_out_gradients();
+        saved_module_(track(job, name, module_)),
+        saved_optimizer_(track(job, name + ".optimizer", optimizer_)),
+        // One rank's micro-batch may be too small for batch norm's training mode.
+        saved_flags_(track(job, name + ".frozen", flags_, {.optional = true, .may_differ = true})) {
+    optimizer_.end_construction();
+    if (!job.resumed() || !saved_flags_.restored()) flags_.forget_loaded();
+    forward_changes_ = share_forward_changes(job, name, module_, options.merge, device_);
+    gradients_.lay_out();
   }
 
   // The module may outlive the job, whose memory the views are in.
-  ~Impl() override { optimizer_.clear_gradients(); }
+  ~Impl() override { driver_.clear_gradients(); }
 
   bool backward(Step& step, const at::Tensor& loss) {
     prepare();
     stage_ = Stage::kInBackward;
     std::optional<Buckets::Overlap> overlap;
-    if (overlaps_ && step.is_last()) overlap.emplace(*buckets_, step_->weight());
+    if (overlaps_ && step.is_last()) overlap.emplace(gradients_.buckets(), step_->weight());
     try {
       const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
       loss.backward();
@@ -94,12 +81,12 @@ class TorchModel::Impl final : public StepCompanion {
   static bool reduce(Step& step, std::span<Impl* const> models) {
     std::vector<Gradients*> gradients;
     for (Impl* model : models) {
-      model->buckets_->collect(gradients);
+      model->gradients_.collect(gradients);
       model->stage_ = Stage::kCollected;
     }
     if (!step.reduce(gradients)) return false;
     for (Impl* model : models) {
-      model->buckets_->publish(model->step_->weight() > 0);
+      model->gradients_.publish(model->step_->weight() > 0);
       model->stage_ = Stage::kReduced;
     }
     return true;
@@ -126,20 +113,8 @@ class TorchModel::Impl final : public StepCompanion {
       require(stream == cuda.getDefaultStream(device_), "the current CUDA stream", stream.id(),
               "be the default stream");
     }
-    if (!step_->is_first()) {
-      if (buckets_ && buckets_->holds_exactly(trainable())) return;
-      throw UsageError(fmt::format(
-          "the parameters of model \"{}\" that require a gradient changed within step {}", name_,
-          step_->number()));
-    }
-    lay_out_gradients();
-    if (!buckets_) {
-      throw UsageError(fmt::format("no parameter of model \"{}\" requires a gradient", name_));
-    }
-    if (!preconditioner_) return;
-    // A step in one piece says nothing about the noise.
-    step_->pieces() > 1 ? preconditioner_->apply(optimizer_.second_moments())
-                        : preconditioner_->suspend();
+    optimizer_.require_whole();
+    gradients_.prepare(*step_);
   }
 
   void update() {
@@ -150,48 +125,27 @@ class TorchModel::Impl final : public StepCompanion {
                       name_));
     }
     stage_ = Stage::kIdle;
-    optimizer_.step(step_->scaling(), /*fuse=*/device_.is_cuda());
+    driver_.step(step_->scaling(), /*fuse=*/device_.is_cuda());
+    optimizer_.check_savable();
     at::autocast::clear_cache();  // its copies of the weights are stale
   }
 
  private:
   enum class Stage { kIdle, kComputing, kInBackward, kCollected, kReduced };
 
-  // In the module's order. An optimizer's groups, such as those with and without weight decay, say
-  // nothing about when a backward pass reaches a parameter.
-  std::vector<at::Tensor> trainable() const {
-    std::vector<at::Tensor> parameters = optimizer_.trainable();
-    std::ranges::stable_sort(parameters, {}, [this](const at::Tensor& parameter) {
-      const auto found = places_.find(parameter.unsafeGetTensorImpl());
-      return found == places_.end() ? parameters_.size() : found->second;
-    });
-    return parameters;
-  }
-
-  // The layout follows from the trainable parameters alone, so a restart arrives at the same one.
-  void lay_out_gradients() {
-    std::vector<at::Tensor> parameters = trainable();
-    if (buckets_ && buckets_->holds_exactly(parameters)) return;
-    preconditioner_.reset();
-    buckets_.reset();
-    if (parameters.empty()) return;
-    for (const auto& [name, tensor] : module_.tensors()) {
-      const auto is_it = [&it = tensor](const at::Tensor& other) { return other.is_same(it); };
-      if (std::ranges::any_of(parameters, is_it)) check_parameter(name, tensor);
-    }
-    buckets_.emplace(job_, std::move(parameters), bucket_bytes_);
-    if (preconditions_) preconditioner_.emplace(*buckets_, device_);
-  }
-
-  void check_parameter(const std::string& name, const at::Tensor& parameter) const {
-    const std::string field = fmt::format("{} of model \"{}\"", name, name_);
-    const at::ScalarType type = parameter.scalar_type();
-    require(parameter.device() == device_, field, "on " + parameter.device().str(),
-            "be on " + device_.str());
-    require(type == at::kFloat || (type == at::kBFloat16 && device_.is_cuda()), field,
-            describe(parameter), "be Float, or BFloat16 on a GPU");
-    require(!Buckets::is_taken(parameter), field, "trained by another TorchModel",
-            "belong to one optimizer");
+  template <class State>
+  Tracked track(Job& job, const std::string& name, State& state, TrackOptions options = {}) {
+    return job.track(
+        name,
+        [this, &state](std::ostream& out) {
+          optimizer_.catch_up();
+          state.save(out);
+        },
+        [this, &state](std::istream& in) {
+          optimizer_.catch_up();
+          state.load(in);
+        },
+        options);
   }
 
   void seed_generators(std::uint64_t seed) const {
@@ -199,59 +153,51 @@ class TorchModel::Impl final : public StepCompanion {
     if (device_.is_cuda()) seed_generator(device_, seed);
   }
 
-  // They differ between ranks, and so would an update that is clipped by their norm.
-  void drop_unreduced_gradients() const {
-    if (stage_ != Stage::kCollected) optimizer_.clear_gradients();
-    for (const at::Tensor& parameter : parameters_) {
-      if (!Buckets::is_taken(parameter)) parameter.mutable_grad().reset();
-    }
+  void enter_loop() override {
+    optimizer_.enter_loop();
+    flags_.end_set_up();
   }
 
   void begin_micro_batch(StepView step) override {
     step_ = step;
     stage_ = Stage::kComputing;
-    optimizer_.clear_gradients();
+    if (step.is_first()) {
+      enter_loop();  // for a model that was made between two steps of a pass
+      flags_.begin_step(step.number());
+    }
+    driver_.clear_gradients();
     at::autocast::clear_cache();
     seed_generators(step.seed());
-    if (buffers_) buffers_->begin_micro_batch();
   }
 
-  void end_micro_batch(StepView step) override {
-    drop_unreduced_gradients();
+  // Unreduced gradients differ between ranks, and so would an update that is clipped by their norm.
+  void end_micro_batch(StepView /*step*/) override {
+    if (stage_ != Stage::kCollected) driver_.clear_gradients();
+    gradients_.drop_those_of_no_model();
     stage_ = Stage::kIdle;
-    if (buffers_) buffers_->end_micro_batch(step.weight(), step.is_last());
   }
 
   bool reduce(StepView step) override {
     seed_generators(step.update_seed());
-    return !buffers_ || buffers_->reduce(step.weight());
+    return true;
   }
 
-  void accept_step() override {
-    if (buffers_) buffers_->accept_step();
-  }
+  void accept_step() override {}
+  void roll_back() override { stage_ = Stage::kIdle; }
 
-  void roll_back() override {
-    stage_ = Stage::kIdle;
-    if (buffers_) buffers_->roll_back();
-  }
-
-  Job& job_;
   JobView runtime_;
   std::string name_;
   ModuleState module_;
-  OptimizerState optimizer_;
-  std::vector<at::Tensor> parameters_;
-  std::unordered_map<const void*, std::size_t> places_;  // of each among those
   at::Device device_;
-  std::size_t bucket_bytes_;
+  OptimizerDriver driver_;
+  OptimizerState optimizer_;
+  TrainingFlags flags_;
+  ModelGradients gradients_;
   bool overlaps_;
-  bool preconditions_;
   Tracked saved_module_;
   Tracked saved_optimizer_;
-  std::optional<SharedBuffers> buffers_;
-  std::optional<Buckets> buckets_;
-  std::optional<Preconditioner> preconditioner_;
+  Tracked saved_flags_;
+  std::vector<std::shared_ptr<StepCompanion>> forward_changes_;
   std::optional<StepView> step_;  // of the latest micro-batch
   Stage stage_ = Stage::kIdle;
 };
@@ -265,9 +211,14 @@ TorchModel::TorchModel(Job& job, const std::string& name, torch::nn::Module& mod
   }
   require(options.bucket_bytes >= 1, "TorchOptions::bucket_bytes", options.bucket_bytes,
           "be at least 1");
+  std::string merge;
+  for (const auto& [tensor, rule] : options.merge) {
+    merge += fmt::format("{{\"{}\", {}}}", tensor, static_cast<int>(rule));
+  }
   runtime.require_same_on_all_ranks(
       "TorchOptions", {{"bucket_bytes", std::to_string(options.bucket_bytes)},
-                       {"precondition_noise", options.precondition_noise ? "true" : "false"}});
+                       {"precondition_noise", options.precondition_noise ? "true" : "false"},
+                       {"merge", "{" + merge + "}"}});
   impl_ = std::make_shared<Impl>(job, name, module, optimizer, options);
   runtime.add(impl_);
 }

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -31,6 +32,16 @@ class Optimizer;
 
 namespace limber {
 
+/// How the changes that a step's forward passes make to a tensor become one, element by element.
+enum class Merge {
+  kMean,       ///< Their mean, weighted by samples: for running statistics.
+  kSum,        ///< Their sum: for a counter.
+  kMin,        ///< The least value.
+  kMax,        ///< The greatest value.
+  kFirstRank,  ///< What the first rank's micro-batches make of it, one after another: for a queue.
+  kAnyRank,    ///< The same, from the first rank that changed the element: for a bank of samples.
+};
+
 struct TorchOptions {
   /// Its count of steps is then saved with the optimizer. It must outlive the TorchModel.
   torch::optim::LRScheduler* scheduler = nullptr;
@@ -41,9 +52,13 @@ struct TorchOptions {
   std::optional<bool> overlap;
   /// Measures gradient noise as Adam, AdamW and RMSprop see it: divided by the second moment.
   bool precondition_noise = true;
+  /// For buffers that are not averages, and parameters that the forward pass changes, by their
+  /// names in the module. Other buffers get kMean, and an embedding with `max_norm` kAnyRank.
+  std::map<std::string, Merge> merge{};
 };
 
-/// Makes a module and its optimizer (SGD, Adam, AdamW or RMSprop) data-parallel and elastic.
+/// Makes a module and its optimizer data-parallel and elastic. Any optimizer will do whose step
+/// needs no closure.
 ///
 /// Before each micro-batch of any loader it clears the gradients and seeds LibTorch's generator
 /// from `step.seed()`. After each step's reduction, that generator and the module's buffers are
@@ -51,7 +66,8 @@ struct TorchOptions {
 class TorchModel {
  public:
   /// Collective. Restores both from the checkpoint, or from rank 0 in a fresh job, as the states
-  /// `name` and `name.optimizer`. Both must outlive it, and the module must be on its device.
+  /// `name`, `name.optimizer` and `name.frozen`. Both must outlive it, and the module must be on
+  /// its device.
   TorchModel(Job& job, const std::string& name, torch::nn::Module& module,
              torch::optim::Optimizer& optimizer, const TorchOptions& options = {});
   TorchModel(TorchModel&&) noexcept = default;
