@@ -61,6 +61,24 @@ struct Recipe {
 
 using Variation = std::function<void(Recipe&)>;
 
+inline void use_sgd(Recipe& recipe, const nn::Module& module, double rate = 0.05) {
+  recipe.use<optim::SGD>(module.parameters(), optim::SGDOptions(rate).momentum(0.5));
+}
+
+inline void add_backbone(Recipe& recipe) {
+  recipe.optimizer->add_param_group(
+      {recipe.backbone->parameters(),
+       std::make_unique<optim::SGDOptions>(optim::SGDOptions(0.02).momentum(0.8))});
+}
+
+inline std::size_t groups_of(const Recipe& recipe) {
+  return recipe.optimizer->param_groups().size();
+}
+
+inline optim::OptimizerOptions& options_of(const Recipe& recipe, std::size_t group = 0) {
+  return recipe.optimizer->param_groups().at(group).options();
+}
+
 inline Tensor plain_weights(const Variation& vary) {
   torch::manual_seed(0);
   Recipe recipe;

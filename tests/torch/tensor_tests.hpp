@@ -3,8 +3,11 @@
 // Element types, sparse gradients, and tensors that the forward pass changes.
 
 #include <torch/nn/modules/embedding.h>
+#include <torch/optim/adagrad.h>
 
-#include "optimizer_tests.hpp"
+#include "awkward_trainers.hpp"
+#include "own_optimizers.hpp"
+#include "recipes.hpp"
 
 namespace limber::test {
 

@@ -10,6 +10,7 @@
 #include "adam_rule.hpp"
 #include "awkward_trainers.hpp"
 #include "device_trainers.hpp"
+#include "fine_tuning_tests.hpp"
 #include "fixture.hpp"
 #include "manual_loops.hpp"
 #include "optimizer_tests.hpp"

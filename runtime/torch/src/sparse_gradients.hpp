@@ -124,7 +124,7 @@ class SparseGradients {
         }
         gradient = gradient.to(table.sum_type()).coalesce();
         totals_.squares += weight * squared_norm(gradient._values());
-        table.rows.push_back(gradient._indices());
+        table.rows.push_back(gradient._indices().clone());  // they may be the batch's own memory
         table.values.push_back(gradient._values().mul(weight));
       }
     }
