@@ -87,19 +87,23 @@ TEST_F(TorchCpuRecipe, AnotherOptimizerOrAMissingGroupIsRefused) {
 }
 
 // As releases before the present format wrote a Recipe's SGD, with momentum, after a late group.
-inline void write_first_format(Recipe& it, std::ostream& out) {
+inline void write_earlier_format(std::uint32_t format, Recipe& it, std::ostream& out) {
   cereal::BinaryOutputArchive archive(out);
-  archive(std::uint32_t{1}, std::string("SGD with groups of 2, 2 parameters"), std::uint64_t{0});
+  archive(format, std::string("SGD with groups of 2, 2 parameters"), std::uint64_t{0});
   for (const auto& group : it.optimizer->param_groups()) {
     archive(group.options().get_lr() / 2);
     for (const Tensor& parameter : group.params()) {
       archive(true, true, std::uint64_t{parameter.nbytes()});
       archive.saveBinary(parameter.data_ptr(), static_cast<std::streamsize>(parameter.nbytes()));
+      if (format == 2) archive(true, 0.5, 2.0);  // a history of its moments
     }
   }
 }
 
-TEST_F(TorchCpu, ResumesAnOptimizerOfTheFirstFormat) {
+struct TorchFormat : TorchCpu, testing::WithParamInterface<std::uint32_t> {};
+INSTANTIATE_TEST_SUITE_P(Earlier, TorchFormat, testing::Values(1, 2));
+
+TEST_P(TorchFormat, ResumesTheOptimizer) {
   const auto earlier_release = [](Job& job) {
     Recipe it;
     use_sgd(it, *it.head);
@@ -110,7 +114,7 @@ TEST_F(TorchCpu, ResumesAnOptimizerOfTheFirstFormat) {
     }
     const Tracked module = job.track("net", views);
     const Tracked optimizer = job.track(
-        "net.optimizer", [&](std::ostream& out) { write_first_format(it, out); },
+        "net.optimizer", [&](std::ostream& out) { write_earlier_format(GetParam(), it, out); },
         [](std::istream& /*in*/) {});
     for ([[maybe_unused]] const int epoch : job.epochs(1)) continue;
   };

@@ -86,7 +86,7 @@ struct InState : optim::Optimizer {
     for (auto& group : param_groups_) {
       for (const Tensor& parameter : group.params()) {
         if (!parameter.grad().defined()) continue;
-        auto& any = state_[parameter.unsafeGetTensorImpl()];
+        auto& any = state_[static_cast<void*>(parameter.unsafeGetTensorImpl())];
         if (!any) any = std::make_unique<Entry>();
         auto& entry = static_cast<Entry&>(*any);
         if (!entry.trace.defined()) entry.trace = torch::zeros_like(parameter);

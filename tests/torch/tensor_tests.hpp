@@ -178,6 +178,10 @@ TEST_F(TorchCpu, NoiseAndNonFiniteStepsAreFoundInAnyFormOfGradient) {
   });
 }
 
+// The rules must not cost the options their use as a constant.
+constexpr TorchOptions kConstantOptions{.bucket_bytes = 64};
+static_assert(kConstantOptions.merge.empty());
+
 TEST_P(TorchRecipe, BuffersMergeByTheirRules) {
   expect_exact([](Recipe& it) {
     const auto add = [&](const char* name, const Tensor& first) {
@@ -272,7 +276,7 @@ TEST_P(Torch, WhatAnEvaluationChangesIsMergedToo) {
 }
 
 TEST_F(TorchCpuRecipe, AParameterThatDriftsIsNamedUnlessItHasARule) {
-  const auto centering = [](bool by_data, const std::map<std::string, Merge>& merge) {
+  const auto centering = [](bool by_data, const std::vector<std::pair<std::string, Merge>>& merge) {
     return [=](Recipe& it) {
       use_sgd(it, *it.net);
       it.options.merge = merge;

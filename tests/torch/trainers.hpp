@@ -64,7 +64,7 @@ inline bool reduce_somehow(TorchModel& model, optim::Optimizer& optimizer, Step&
   }
 }
 
-inline void expect_plain_results(Job& job, TorchOptions options) {
+inline void expect_plain_results(Job& job, const TorchOptions& options) {
   for (const std::string kind : kOptimizers) {
     torch::manual_seed(job.rank());  // all start from rank 0's weights
     Awkward net;

@@ -63,15 +63,14 @@ class DriftWatch final : public StepCompanion {
     const std::vector<std::string> all =
         gather_from_ranks(runtime_.plane(), "the comparison of changed parameters", own);
     std::vector<std::string> names;
-    std::vector<Watched> equal;
-    for (std::size_t at = 0; at < watched_.size(); ++at) {
-      const auto differs = [&, offset = at * sizeof(std::size_t)](const std::string& other) {
-        return other.compare(offset, sizeof(std::size_t), own, offset, sizeof(std::size_t)) != 0;
+    std::size_t offset = 0;
+    for (const Watched& each : std::exchange(watched_, {})) {
+      const auto differs = [&](const std::string& other) {
+        return other.compare(offset, sizeof(each.hash), own, offset, sizeof(each.hash)) != 0;
       };
-      std::ranges::any_of(all, differs) ? names.push_back(watched_[at].name)
-                                        : equal.push_back(watched_[at]);
+      std::ranges::any_of(all, differs) ? names.push_back(each.name) : watched_.push_back(each);
+      offset += sizeof(each.hash);
     }
-    watched_ = std::move(equal);
     if (names.empty()) return;
     runtime_.job_log().warn(
         "model \"{}\": the forward pass changes {} differently on each rank, so their weights have "

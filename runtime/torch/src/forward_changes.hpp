@@ -1,6 +1,5 @@
 #pragma once
 
-#include <map>
 #include <memory>
 #include <unordered_map>
 #include <vector>
@@ -17,7 +16,7 @@ namespace limber {
 /// take part in every step for as long as the caller keeps them.
 inline std::vector<std::shared_ptr<StepCompanion>> share_forward_changes(
     Job& job, const std::string& model, const ModuleState& module,
-    const std::map<std::string, Merge>& named_rules, at::Device device) {
+    const std::vector<std::pair<std::string, Merge>>& named_rules, at::Device device) {
   const JobView runtime(job);
   std::unordered_map<const void*, Merge> rules;
   for (const at::Tensor& buffer : module.buffers()) {

@@ -96,6 +96,7 @@ class SavedGroups {
   /// Adds a late group, unless only the program can say what its parameters or options are.
   bool rebuild(const GroupRecord& record) {
     std::vector<at::Tensor> parameters;
+    parameters.reserve(record.names.size());
     for (const std::string& name : record.names) parameters.push_back(module_.find(name));
     if (record.current.options.empty() || !std::ranges::all_of(parameters, &at::Tensor::defined)) {
       return false;

@@ -8,7 +8,6 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -54,7 +53,7 @@ struct TorchOptions {
   bool precondition_noise = true;
   /// For buffers that are not averages, and parameters that the forward pass changes, by their
   /// names in the module. Other buffers get kMean, and an embedding with `max_norm` kAnyRank.
-  std::map<std::string, Merge> merge{};
+  std::vector<std::pair<std::string, Merge>> merge{};
 };
 
 /// Makes a module and its optimizer data-parallel and elastic. Any optimizer will do whose step
