@@ -28,6 +28,12 @@ spec:
   podReplacementPolicy: Failed
   podFailurePolicy:
     rules:
+      # `limber stop` has saved the job, and no pod is to be replaced.
+      - action: FailJob
+        onExitCodes:
+          containerName: trainer
+          operator: In
+          values: [3]
       # Evicted or preempted, even if it was killed before it could exit.
       - action: Ignore
         onPodConditions:
@@ -57,6 +63,8 @@ spec:
           env:
             - name: LIMBER_DIR
               value: /data/job
+            - name: LIMBER_STOP_CODE
+              value: "3"
             # The pods of the first two indices begin the job, and the others join it.
             - name: LIMBER_REPLICAS
               value: "2"

@@ -40,6 +40,12 @@ spec:
   podReplacementPolicy: Failed
   podFailurePolicy:
     rules:
+      # `limber stop` has saved the job, and no pod is to be replaced.
+      - action: FailJob
+        onExitCodes:
+          containerName: trainer
+          operator: In
+          values: [3]
       # Evicted or preempted, even if it was killed before it could exit.
       - action: Ignore
         onPodConditions:
@@ -70,6 +76,8 @@ spec:
           env:
             - name: LIMBER_DIR
               value: /data/job
+            - name: LIMBER_STOP_CODE
+              value: "3"
             - name: LIMBER_REPLICAS
               value: "4"
             - name: LIMBER_COORDINATOR

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # usage: sbatch [SBATCH OPTION...] deploy/limber.sbatch PROGRAM [ARGUMENT...]
 # Runs a trainer on however many nodes Slurm grants. When it is preempted or nears its time limit,
-# it saves and goes back into the queue.
+# it saves and goes back into the queue. After `limber stop` it ends with exit code 3.
 #
 #   LIMBER_DIR         the job directory, on a shared file system (limber-<job id> here)
 #   REPLICAS_PER_NODE  how many ranks each node runs (1)
@@ -35,6 +35,7 @@ unset LIMBER_RANK LIMBER_REPLICAS LIMBER_LAUNCH_ID TORCHELASTIC_RUN_ID OMPI_COMM
   PMI_RANK PMI_ID "${!SQUEUE_@}"
 
 readonly stopped=143 lost_a_peer=75
+export LIMBER_STOP_CODE=3 # after `limber stop`, which must not lead to a requeue
 srun=
 told_to_stop=0
 
@@ -43,7 +44,7 @@ told_to_stop=0
 trap 'told_to_stop=1; kill -USR1 "$srun" 2>/dev/null' TERM USR1
 
 # usage: keep_rank ATTEMPTS STEM PROGRAM...
-# One task of an elastic job. It creates STEM.0, STEM.1 or STEM.2 if its rank exits with that code.
+# One task of an elastic job. It creates STEM.<code> if its rank exits with a code from 0 to 3.
 # shellcheck disable=SC2317 # srun calls it
 keep_rank() {
   local left rank status told_to_stop=0
@@ -54,9 +55,9 @@ keep_rank() {
     while kill -0 "$rank" 2>/dev/null; do wait "$rank"; done
     wait "$rank"
     status=$?
-    ((status > 2)) || : >"$2.$status"
+    ((status > 3)) || : >"$2.$status"
     ((status != 75)) || sleep 1 # for the rank that may have caused it to say so
-    [[ ! -e $2.0 && ! -e $2.1 && ! -e $2.2 ]] || break
+    [[ ! -e $2.0 && ! -e $2.1 && ! -e $2.2 && ! -e $2.3 ]] || break
     ((!told_to_stop && (status == 75 || (status > 128 && status != 143)))) || break
   done
   return "$status"
@@ -97,8 +98,8 @@ for ((attempt = 1; ; attempt++)); do
   run_ranks "$@"
   status=$? srun=
   # srun gives the highest code, which may be that of a rank that the job did without.
-  for code in 2 1 0; do
-    if rm "$ended.$code" 2>/dev/null && ((status != stopped || code == 0)); then status=$code; fi
+  for code in 3 2 1 0; do
+    if rm "$ended.$code" 2>/dev/null && ((status != stopped || code == 0 || code == 3)); then status=$code; fi
   done
   ((status == lost_a_peer || status > 128)) || exit "$status"
 

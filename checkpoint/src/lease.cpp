@@ -13,20 +13,22 @@
 #include "limber/base/internal/files.hpp"
 #include "limber/checkpoint/internal/disk_space.hpp"
 #include "read_retry.hpp"
+#include "stop_order.hpp"
 
 namespace limber {
 namespace {
 
+using checkpoint::kMembersFile;
+using checkpoint::kRenewalInterval;
 using checkpoint::kRetiredFolder;
+using checkpoint::kTimeToBeat;
 using checkpoint::LeasePulse;
 using checkpoint::Path;
 
-constexpr auto kRenewalInterval = std::chrono::milliseconds(100);
 constexpr auto kPollInterval = std::chrono::milliseconds(2);
 /// Enough silence to believe other evidence that a launch is over.
 constexpr Seconds kBriefSilence{1};
 
-constexpr const char* kMembersFile = "members.lock";
 /// Tells apart two launches that have one generation, because the directory was deleted between.
 constexpr const char* kIdentityFile = "identity";
 
@@ -70,7 +72,7 @@ void await_end_of(const Path& job_directory, std::uint64_t generation, Seconds t
     }
     const Seconds waited = Clock::now() - start;
     // However short the timeout, a live holder gets the time to beat.
-    if (waited >= std::max<Seconds>(wait, 5 * kRenewalInterval)) {
+    if (waited >= std::max<Seconds>(wait, kTimeToBeat)) {
       logger.warn("taking {} over from generation {} ({}), which has not ended after {:.1f} s",
                   job_directory.string(), generation, pulse.holder(), waited.count());
       return;
@@ -84,11 +86,6 @@ void await_end_of(const Path& job_directory, std::uint64_t generation, Seconds t
     }
     std::this_thread::sleep_for(kPollInterval);
   }
-}
-
-void furnish_generation(const Path& folder) {
-  LeasePulse::write(folder, "0");
-  replace_file(folder / kIdentityFile, checkpoint::unique_name("launch"), {.durable = false});
 }
 
 std::optional<std::string> read_identity(const Path& folder) {
@@ -117,13 +114,16 @@ class Lease::Keeper {
  public:
   enum class Role { kHolder, kMember };
 
-  Keeper(const Path& job_directory, std::uint64_t generation, FileLock lock, Role role)
+  Keeper(const Path& job_directory, std::uint64_t generation, FileLock lock, Role role,
+         std::uint64_t origin = 0, LeaseHooks hooks = {})
       : directory_(job_directory),
         folder_(checkpoint::generation_folder(job_directory, generation)),
         generation_(generation),
         identity_(read_identity(folder_)),
         lock_(std::move(lock)),
         role_(role),
+        origin_(origin),
+        hooks_(std::move(hooks)),
         thread_([this] { keep(); }) {}
 
   ~Keeper() {
@@ -174,7 +174,9 @@ class Lease::Keeper {
       if ((!generations.empty() && std::ranges::max(generations) > generation_) || replaced()) {
         lost_ = true;
       } else if (role_ == Role::kHolder) {
-        LeasePulse::write(checkpoint::generation_folder(directory, generation_), beat);
+        const Path folder = checkpoint::generation_folder(directory, generation_);
+        if (checkpoint::has_stop_order(folder)) hooks_.on_stop_order();
+        LeasePulse::write(folder, beat, origin_, hooks_.status());
       }
     } catch (const Error&) {
       return;  // The disk may recover by the next renewal; if not, the next save reports it.
@@ -187,6 +189,8 @@ class Lease::Keeper {
   const std::optional<std::string> identity_;
   const FileLock lock_;
   const Role role_;
+  const std::uint64_t origin_;
+  const LeaseHooks hooks_;
   std::atomic<bool> lost_ = false;
   std::atomic<bool> misplaced_ = false;
   std::mutex mutex_;
@@ -196,7 +200,7 @@ class Lease::Keeper {
 };
 
 Lease Lease::acquire(const Path& job_directory, Seconds timeout, const Logger& logger,
-                     const std::function<bool()>& cancelled) {
+                     const std::function<bool()>& cancelled, const LeaseHooks& hooks) {
   require(timeout > Seconds(0), "the lease's timeout", timeout.count(), "be positive");
   FileSystem& files = FileSystem::real();
   const Path directory = std::filesystem::absolute(job_directory);
@@ -208,16 +212,29 @@ Lease Lease::acquire(const Path& job_directory, Seconds timeout, const Logger& l
     await_end_of(directory, previous, timeout, logger, cancelled);
     make_room_to_start(directory, logger);
     files.create_directory(checkpoint::lease_folder(directory));
-    if (auto lease = succeed(directory, previous)) return std::move(*lease);
+    if (auto lease = claim(directory, previous, /*same_launch=*/false, {}, hooks))
+      return std::move(*lease);
   }
   throw Error(fmt::format("cannot lease {}: other launches keep taking it", directory.string()));
 }
 
 std::optional<Lease> Lease::succeed(const Path& job_directory, std::uint64_t generation,
-                                    const std::map<std::string, std::string>& notes) {
-  const std::uint64_t next = generation + 1;
+                                    const std::map<std::string, std::string>& notes,
+                                    const LeaseHooks& hooks) {
+  return claim(job_directory, generation, /*same_launch=*/true, notes, hooks);
+}
+
+std::optional<Lease> Lease::claim(const Path& job_directory, std::uint64_t previous,
+                                  bool same_launch, const std::map<std::string, std::string>& notes,
+                                  const LeaseHooks& hooks) {
+  const std::uint64_t next = previous + 1;
+  const Path before = checkpoint::generation_folder(job_directory, previous);
+  const std::uint64_t origin =
+      same_launch ? LeasePulse::read(before).origin().value_or(next) : next;
   const auto furnish = [&](const Path& folder) {
-    furnish_generation(folder);
+    LeasePulse::write(folder, "0", origin, hooks.status());
+    checkpoint::create_stop_order(folder, same_launch && checkpoint::has_stop_order(before));
+    replace_file(folder / kIdentityFile, checkpoint::unique_name("launch"), {.durable = false});
     for (const auto& [name, text] : notes) {
       replace_file(folder / name, text, {.durable = false, .owner_only = true});
     }
@@ -228,8 +245,8 @@ std::optional<Lease> Lease::succeed(const Path& job_directory, std::uint64_t gen
     return std::nullopt;
   }
   retire_earlier_generations(job_directory, next);
-  return Lease(
-      std::make_unique<Keeper>(job_directory, next, std::move(*lock), Keeper::Role::kHolder));
+  return Lease(std::make_unique<Keeper>(job_directory, next, std::move(*lock),
+                                        Keeper::Role::kHolder, origin, hooks));
 }
 
 Lease Lease::join(const Path& job_directory, std::uint64_t generation) {
@@ -273,7 +290,7 @@ bool Lease::is_renewed(const Path& job_directory) {
   if (!generation) return false;
   const Path folder = checkpoint::generation_folder(job_directory, *generation);
   const LeasePulse first = LeasePulse::read(folder);
-  for (const auto deadline = deadline_after(5 * kRenewalInterval); Clock::now() < deadline;) {
+  for (const auto deadline = deadline_after(kTimeToBeat); Clock::now() < deadline;) {
     if (held_generation(job_directory) != generation) return is_renewed(job_directory);
     if (LeasePulse::read(folder).beats_after(first)) return true;
     std::this_thread::sleep_for(kPollInterval);
@@ -292,6 +309,11 @@ std::uint64_t Lease::generation() const {
 
 void Lease::require_held() const {
   keeper_->require_held();
+}
+
+bool Lease::told_to_stop() const {
+  return checkpoint::has_stop_order(
+      checkpoint::generation_folder(directory().given_path(), generation()));
 }
 
 const JobDirectory& Lease::directory() const {

@@ -3,9 +3,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "health.hpp"
 #include "layout.hpp"
+#include "limber/base/internal/check.hpp"
 #include "read_retry.hpp"
 
 namespace limber {
@@ -111,6 +113,21 @@ CheckpointSurvey survey_job_or_checkpoint(const Path& path, const StateFilter& w
 std::optional<std::int64_t> newest_checkpoint_step(const Path& job_directory) {
   const auto ids = checkpoint::list_checkpoints(FileSystem::real(), job_directory);
   return ids.empty() ? std::nullopt : std::optional(ids.front().step);
+}
+
+std::optional<CheckpointStamp> newest_checkpoint_stamp(const Path& job_directory) {
+  // It may be pruned between the listing and the look at its time.
+  for (std::optional<checkpoint::CheckpointId> failed;;) {
+    const auto ids = checkpoint::list_checkpoints(FileSystem::real(), job_directory);
+    if (ids.empty()) return std::nullopt;
+    const checkpoint::CheckpointId& id = ids.front();
+    const Path path = checkpoint::checkpoints_folder(job_directory) / id.name();
+    std::error_code error;
+    const auto time = std::filesystem::last_write_time(path, error);
+    if (!error) return {{id.generation, id.step, std::chrono::file_clock::to_sys(time)}};
+    if (std::exchange(failed, id) == id)
+      throw_system_error("examine " + path.string(), error.value());
+  }
 }
 
 }  // namespace limber

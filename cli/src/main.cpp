@@ -11,9 +11,9 @@ int main(int argc, char** argv) {
   try {
     open_standard_streams();
     const std::vector<cli::Command> commands = {
-        cli::run_command(),    cli::resize_command(), cli::inspect_command(),
-        cli::export_command(), cli::fit_command(),    cli::predict_command(),
-        cli::plan_command(),   cli::report_command(), cli::trace_command(),
+        cli::run_command(),     cli::status_command(), cli::stop_command(),  cli::resize_command(),
+        cli::inspect_command(), cli::export_command(), cli::fit_command(),   cli::predict_command(),
+        cli::plan_command(),    cli::report_command(), cli::trace_command(),
     };
     const int code = cli::dispatch(commands, LIMBER_VERSION, argc, argv);
     if (std::fflush(stdout) != 0) throw_system_error("write to standard output");

@@ -36,8 +36,17 @@ Point point_from(const json& line) {
   return point;
 }
 
+// To the start of a line.
+void skip_to_the_end(std::ifstream& file) {
+  constexpr std::streamoff kEndBytes = 256 << 10;  // more than a point with every scalar
+  const std::streamoff here = file.tellg();
+  const std::streamoff end = file.seekg(0, std::ios::end).tellg();
+  file.seekg(std::max(here - 1, end - kEndBytes));
+  file.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
+}
+
 void read_launches(const std::filesystem::path& path, std::vector<LaunchHistory>& launches,
-                   std::vector<std::string>& notes) {
+                   std::vector<std::string>& notes, bool only_the_end = false) {
   std::error_code unreadable;
   std::ifstream file;
   if (std::filesystem::is_regular_file(path, unreadable)) file.open(path);
@@ -53,7 +62,10 @@ void read_launches(const std::filesystem::path& path, std::vector<LaunchHistory>
                             line["replicas"],
                             line.at("nodes"),
                             {},
-                            line.value("live", false)});
+                            line.value("live", false),
+                            line.value("boot_id", ""),
+                            line.value("steady_time", 0.0)});
+        if (only_the_end) skip_to_the_end(file);
       } else if (launches.size() > before) {
         launches.back().points.push_back(point_from(line));
       } else {
@@ -81,7 +93,9 @@ std::string encode_launch_line(const LaunchHistory& launch) {
                     {"step", launch.step},
                     {"replicas", launch.replicas},
                     {"nodes", launch.nodes},
-                    {"live", launch.live}}) +
+                    {"live", launch.live},
+                    {"boot_id", launch.boot_id},
+                    {"steady_time", launch.steady_time}}) +
          '\n';
 }
 
@@ -115,6 +129,14 @@ std::vector<LaunchHistory> read_history(const std::filesystem::path& job_directo
     }
   }
   return launches;
+}
+
+std::optional<LaunchHistory> read_end_of_launch(const std::filesystem::path& job_directory,
+                                                std::uint64_t generation) {
+  std::vector<LaunchHistory> launches;
+  std::vector<std::string> notes;
+  read_launches(history_file(job_directory, generation), launches, notes, /*only_the_end=*/true);
+  return launches.empty() ? std::nullopt : std::optional(std::move(launches.back()));
 }
 
 }  // namespace limber

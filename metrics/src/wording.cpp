@@ -14,6 +14,10 @@ std::string quantity_text(double value) {
   return fmt::format("{:.3g}G", value / 1e9);
 }
 
+std::string count_text(std::int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
 std::string duration_text(double seconds) {
   if (seconds == 0) return "0 s";
   if (seconds < 999.5e-6) return fmt::format("{:.3g} us", seconds * 1e6);

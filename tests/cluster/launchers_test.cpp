@@ -130,6 +130,15 @@ class RealLauncher : public ClusterTest {
                 HasSubstr(fmt::format("stopped after step {}; it is saved", saved().step)));
   }
 
+  void expect_stop_by_command(const Arguments& command, int status) {
+    const int launches = saved().launches;
+    Process launcher(command + example(kEndless), environment());
+    launcher.await_output(": accuracy");
+    must_run({program("limber"), "stop", directory});
+    expect_stop(launcher, status);
+    EXPECT_EQ(saved().launches, launches + 1);
+  }
+
   void expect_resume(const Arguments& launcher, int replicas) {
     const JobRecord before = saved();
     const Outcome resumed = run_command(launcher + example(before.epoch + 2), environment());
@@ -159,6 +168,7 @@ TEST_F(RealLauncher, MpirunTrainsStopsAndResumes) {
   first.signal(SIGUSR1);
   expect_stop(first, 143);  // mpirun passes the ranks' status on
   expect_resume(on("3"), 3);
+  expect_stop_by_command(on("2"), 143);
 }
 
 TEST_F(RealLauncher, TorchrunTrainsRestartsStopsAndResumes) {
@@ -180,6 +190,7 @@ TEST_F(RealLauncher, TorchrunTrainsRestartsStopsAndResumes) {
   expect_stop(first, 1);  // torchrun takes its own signal for a failure
   EXPECT_EQ(saved().launches, 2);
   expect_resume(on("3"), 3);
+  expect_stop_by_command(on("2"), 0);
 }
 
 }  // namespace

@@ -169,6 +169,21 @@ TEST_F(Slurm, AnElasticJobSavesAndRequeuesWhenItIsPreempted) {
   EXPECT_THAT(output(), testing::ContainsRegex("resuming after step [1-9]"));
 }
 
+TEST_F(Slurm, LimberStopEndsAJobForGoodWhetherItIsElasticOrNot) {
+  start_cluster();
+  for (const char* least : {"MIN_REPLICAS=", "MIN_REPLICAS=1"}) {
+    variables = {least};
+    const int before = count_of(output(), " audited");
+    submit(ledger());
+    ASSERT_TRUE(eventually([&] { return count_of(output(), " audited") > before; })) << output();
+    EXPECT_THAT(must_run({program("limber"), "stop", directory}), HasSubstr("has stopped"));
+    EXPECT_EQ(final_state(), "FAILED") << output();
+    EXPECT_THAT(slurm({"scontrol", "-o", "show", "job", job}),
+                testing::AllOf(HasSubstr("ExitCode=3:"), HasSubstr("Restarts=0 ")));
+  }
+  EXPECT_EQ(count_of(output(), "it is saved"), 2) << output();
+}
+
 TEST_F(Slurm, APreemptionWithoutGraceStillSaves) {
   start_cluster();
   submit(slow_ledger(), {"--partition=abrupt"});

@@ -5,6 +5,8 @@
 namespace limber::cli {
 
 Command run_command();
+Command status_command();
+Command stop_command();
 Command resize_command();
 Command inspect_command();
 Command export_command();

@@ -49,6 +49,7 @@ SpawnOptions shared_spawn_options(const RunOptions& options, int replicas, bool 
   SpawnOptions spawn{.command = options.command};
   spawn.environment = {
       {"LIMBER_DIR", options.directory},
+      {"LIMBER_STOP_CODE", std::to_string(exit_code::kStopped)},  // the user's is for the launcher
       {"LIMBER_TERMINAL", terminal ? std::optional<std::string>("1") : std::nullopt}};
   if (options.min_replicas) {
     spawn.environment["LIMBER_ELASTIC_MIN_REPLICAS"] = std::to_string(*options.min_replicas);

@@ -8,6 +8,7 @@
 #include <thread>
 #include <utility>
 
+#include "control/job_watch.hpp"
 #include "limber/base/internal/file_system.hpp"
 #include "limber/base/internal/files.hpp"
 #include "limber/checkpoint/internal/lease.hpp"
@@ -43,10 +44,6 @@ std::optional<int> read_request(const Path& request) {
 }
 
 }  // namespace
-
-Path launcher_folder(const Path& job_directory) {
-  return job_directory / "launcher";
-}
 
 void request_resize(const Path& job_directory, int replicas, Seconds timeout) {
   FileSystem& files = FileSystem::real();

@@ -10,9 +10,6 @@
 // host that sees the directory, and for exactly those who may write there.
 namespace limber::cli {
 
-/// `limber run` holds a Lease on this folder for as long as it supervises the job.
-std::filesystem::path launcher_folder(const std::filesystem::path& job_directory);
-
 /// Returns once the job runs on `replicas`. Throws an Error that says why if it will not.
 void request_resize(const std::filesystem::path& job_directory, int replicas, Seconds timeout);
 

@@ -1,11 +1,15 @@
 #include "supervisor.hpp"
 
+#include <atomic>
 #include <cmath>
 #include <csignal>
+#include <mutex>
 #include <set>
 
+#include "control/job_watch.hpp"
 #include "launch.hpp"
 #include "limber/checkpoint/internal/disk_space.hpp"
+#include "limber/checkpoint/internal/generation_notes.hpp"
 #include "limber/checkpoint/internal/lease.hpp"
 #include "limber/checkpoint/internal/survey.hpp"
 #include "processes.hpp"
@@ -40,23 +44,50 @@ class Supervisor {
 
   int run() {
     int code = exit_code::kFailed;
+    int stop_code = exit_code::kStopped;
     try {
+      stop_code = exit_code_after_stop_order();
       code = run_job();
     } catch (const Error& error) {
       kill_descendants();
       logger_.error("{}", error.what());
       if (dynamic_cast<const UsageError*>(&error) != nullptr) code = exit_code::kBadUsage;
     }
+    release_lease(code);
     flush_output();
-    return interrupts_ > 1 ? kInterrupted : code;
+    if (interrupts_ > 1) return kInterrupted;
+    const bool replaced =
+        told_to_stop_ && stop_code != exit_code::kStopped && restart_may_help(code);
+    return replaced ? stop_code : code;
   }
 
  private:
+  LeaseHooks lease_hooks() {
+    return {.status =
+                [this] {
+                  const std::lock_guard lock(status_mutex_);
+                  return encode_launch_status(status_);
+                },
+            .on_stop_order = [this] { told_to_stop_ = true; }};
+  }
+
+  void release_lease(int code) {
+    try {
+      const std::uint64_t generation = GenerationNotes::latest(options_.directory).generation();
+      const std::lock_guard lock(status_mutex_);
+      status_.exit_code = code;
+      status_.job_generation = generation;
+    } catch (const Error& error) {
+      logger_.debug("{}", error.what());  // `limber status` then goes by what rank 0 has said
+    }
+    lease_.reset();
+  }
+
   int run_job() {
     if (!Lease::held_generation(options_.directory))
       make_room_to_start(options_.directory, logger_);
-    const Lease lease =
-        Lease::acquire(launcher_folder(options_.directory), kFrozenLauncherTimeout, logger_);
+    const Lease& lease = lease_.emplace(Lease::acquire(
+        launcher_folder(options_.directory), kFrozenLauncherTimeout, logger_, {}, lease_hooks()));
     const JobDirectory directory(options_.directory);
     ResizeInbox resizes(options_.directory, lease.generation());
     int code = exit_code::kStopped;
@@ -64,6 +95,7 @@ class Supervisor {
       directory.require_in_place();  // or the job would begin afresh at the old path
       const auto saved_before = newest_checkpoint_step(options_.directory);
       code = run_launch(resizes);
+      if (lease.told_to_stop()) told_to_stop_ = true;  // the ranks may have heard of it first
       handle_signals(nullptr);
       if (stopping_ || !restart_may_help(code)) break;
       if (lease.lost()) {
@@ -169,7 +201,9 @@ class Supervisor {
   /// Returns whether there was a request to stop.
   bool handle_signals(Launch* launch) {
     bool asked = false;
-    for (const int signal : signals_.take()) {
+    std::vector<int> signals = signals_.take();
+    if (told_to_stop_ && !stopping_) signals.push_back(SIGTERM);
+    for (const int signal : signals) {
       if (signal == SIGTSTP) {
         logger_.info("a job is not suspended; Ctrl-C saves and stops it");
         continue;
@@ -228,6 +262,10 @@ class Supervisor {
   bool resizing_ = false;
   int interrupts_ = 0;
   bool stopping_ = false;
+  std::atomic<bool> told_to_stop_ = false;  ///< By `limber stop`.
+  std::mutex status_mutex_;
+  LaunchStatus status_{.replicas = replicas_};
+  std::optional<Lease> lease_;  ///< Last, since its thread uses those three.
 };
 
 }  // namespace

@@ -10,12 +10,14 @@ namespace {
 
 using Cause = GroupOutcome::Cause;
 
-std::optional<Lease> lease_directory(const GroupOptions& launch, const Logger& log) {
+std::optional<Lease> lease_directory(Process& process, const GroupOptions& launch,
+                                     const Logger& log) {
   if (launch.rank != 0 || launch.directory.empty()) return std::nullopt;
   bool cancelled = false;
   try {
-    return Lease::acquire(launch.directory, launch.timeouts.heartbeat, log,
-                          [&] { return cancelled = stop_signalled(); });
+    return Lease::acquire(
+        launch.directory, launch.timeouts.heartbeat, log,
+        [&] { return cancelled = stop_signalled(); }, process.lease_hooks());
   } catch (const Error& error) {
     if (cancelled) throw GroupFailure(GroupFailure::Kind::kCancelled, error.what());
     throw;
@@ -143,7 +145,7 @@ GroupOutcome run_group(Process& process, GroupOptions group,
   try {
     if (!process.regrouped()) {
       discover_rank_0(process.supervisor, group, log);
-      process.lease = lease_directory(group, log);
+      process.lease = lease_directory(process, group, log);
       if (process.lease) group.generation = process.lease->generation();
       if (process.lease && process.membership) process.membership->note_starting();
     }
@@ -156,6 +158,8 @@ GroupOutcome run_group(Process& process, GroupOptions group,
     const bool goes_on = process.membership && is_loss(error);
     goes_on ? log.warn("{}", error.what()) : log.error("{}", error.what());
     if (!goes_on && !process.regrouped()) end_job(process, exit_code_of(error));
+    if (!process.regrouped())
+      process.note_exit_code(exit_code_of(error));  // the lease may end next
     return {goes_on               ? Cause::kLoss
             : process.regrouped() ? Cause::kSetUpFailed
                                   : Cause::kEnd,

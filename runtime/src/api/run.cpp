@@ -6,16 +6,18 @@
 #include "limber/base/internal/check.hpp"
 #include "limber/base/internal/standard_streams.hpp"
 #include "limber/checkpoint/internal/job_directory.hpp"
+#include "limber/checkpoint/internal/lease_watch.hpp"
 
 namespace limber {
 namespace {
 
-GroupOptions with_settings(GroupOptions launch, const Settings& settings) {
+GroupOptions with_settings(GroupOptions launch, const Process& process) {
+  const Settings& settings = process.settings;
   launch.interface = settings.network.interface;
   launch.timeouts = {.start = Seconds(settings.timeout.start),
                      .heartbeat = Seconds(settings.timeout.heartbeat),
                      .collective = Seconds(settings.timeout.collective)};
-  launch.cancelled = stop_signalled;
+  launch.cancelled = [&process] { return stop_signalled() || process.stop_requested; };
   return launch;
 }
 
@@ -30,7 +32,7 @@ bool was_elastic(const std::filesystem::path& directory) {
 int run_groups(Process& process, const Logger& log, const std::function<void(Job&)>& trainer) {
   const auto make_membership = [&] {
     return &process.membership.emplace(process.settings, process.launch, process.lease,
-                                       process.held, log);
+                                       process.lease_hooks(), process.held, log);
   };
   const std::filesystem::path& directory = process.launch.directory;
   if (!process.settings.elastic.min_replicas) {
@@ -49,9 +51,34 @@ int run_groups(Process& process, const Logger& log, const std::function<void(Job
   return std::get<int>(next);
 }
 
-int leave(const Process& process, int code) {
+/// Keeps a launcher from restarting a job that `limber stop` has ended.
+class StopOrderCode {
+ public:
+  StopOrderCode() = default;
+  explicit StopOrderCode(const std::filesystem::path& directory)
+      : directory_(directory), code_(exit_code_after_stop_order()), earlier_(generation_told()) {}
+
+  [[nodiscard]] std::optional<int> in_place_of(int code) const {
+    if (code != exit_code::kStopped && code != exit_code::kRestart) return std::nullopt;
+    const std::optional<std::uint64_t> told = generation_told();
+    return told && told != earlier_ ? std::optional(code_) : std::nullopt;
+  }
+
+ private:
+  [[nodiscard]] std::optional<std::uint64_t> generation_told() const {
+    if (directory_.empty() || code_ == exit_code::kStopped) return std::nullopt;
+    return generation_told_to_stop(directory_);
+  }
+
+  std::filesystem::path directory_;
+  int code_ = exit_code::kStopped;
+  std::optional<std::uint64_t> earlier_;  // an order that was not meant for this launch
+};
+
+int leave(Process& process, const StopOrderCode& stop_code, int code) {
   if (code == exit_code::kStopped) answer_stop_signals();
-  return exit_code_under(process.supervisor, code);
+  process.note_exit_code(code);
+  return stop_code.in_place_of(code).value_or(exit_code_under(process.supervisor, code));
 }
 
 }  // namespace
@@ -62,21 +89,28 @@ int run(const std::function<void(Job&)>& trainer) {
 
 int run(const Settings& settings, const std::function<void(Job&)>& trainer) {
   Process process;
+  StopOrderCode stop_code;
   Logger log = Logger::to_stderr("limber");
   try {
     open_standard_streams();
     const Variables variables = read_environment();
     process.settings = read_settings(settings, variables);
-    process.launch =
-        with_settings(read_launch(variables, process.settings.elastic.min_replicas.has_value()),
-                      process.settings);
+    process.launch = with_settings(
+        read_launch(variables, process.settings.elastic.min_replicas.has_value()), process);
     log = logger_for(process.launch, process.settings);
     require_outside_checkpoints("LIMBER_DIR", process.launch.directory);
     process.supervisor = read_supervisor(variables);
-    return leave(process, run_groups(process, log, trainer));
+    stop_code = StopOrderCode(process.launch.directory);
+    process.status.update([&](LaunchStatus& status) {
+      status.replicas = process.launch.size;
+      // The others first wait that long for a frozen rank 0, and then for each other.
+      const int waits = process.settings.elastic.min_replicas ? 2 : 1;
+      status.patience_seconds = waits * process.settings.timeout.heartbeat;
+    });
+    return leave(process, stop_code, run_groups(process, log, trainer));
   } catch (const std::exception& error) {
     log.error("{}", error.what());
-    return leave(process, exit_code_of(error));
+    return leave(process, stop_code, exit_code_of(error));
   }
 }
 

@@ -24,10 +24,11 @@ void pause_since(Clock::time_point began) {
 }
 
 Membership::Membership(const Settings& settings, const GroupOptions& launch,
-                       std::optional<Lease>& lease, HeldState& held, Logger log)
+                       std::optional<Lease>& lease, LeaseHooks hooks, HeldState& held, Logger log)
     : settings_(settings),
       launch_(launch),
       lease_(lease),
+      hooks_(std::move(hooks)),
       held_(held),
       log_(std::move(log)),
       directory_(launch.directory),
@@ -188,7 +189,7 @@ bool Membership::meet(bool objects) {
     if (!next) continue;
     std::map<std::string, std::string> first_notes{{kRosterNote, encode(next->roster)}};
     if (next->ending) first_notes[kEndingNote] = std::to_string(*next->ending);
-    if (auto lease = Lease::succeed(directory_.locate(), generation_, first_notes)) {
+    if (auto lease = Lease::succeed(directory_.locate(), generation_, first_notes, hooks_)) {
       lease_ = std::move(lease);
       break;
     }

@@ -34,7 +34,7 @@ class Membership {
   using Next = std::variant<GroupOptions, int>;
 
   Membership(const Settings& settings, const GroupOptions& launch, std::optional<Lease>& lease,
-             HeldState& held, Logger log);
+             LeaseHooks hooks, HeldState& held, Logger log);
 
   /// Joins the job that runs in the directory, or else begins one as the launcher says.
   Next arrive();
@@ -84,6 +84,7 @@ class Membership {
   const Settings& settings_;
   const GroupOptions& launch_;
   std::optional<Lease>& lease_;
+  const LeaseHooks hooks_;
   HeldState& held_;
   Logger log_;
   const JobDirectory directory_;

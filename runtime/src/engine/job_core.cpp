@@ -80,7 +80,8 @@ JobCore::JobCore(Process& owner, const GroupOptions& launch, const Logger& log)
                                          : "resuming after");
   const bool saves = plane_.rank() == 0 && checkpointer.enabled();
   telemetry.start({{"gradients", [this] { return participants.gradient_bytes(); }},
-                   {"checkpoint_copy", [this, saves] { return saves ? states.size() : 0; }}});
+                   {"checkpoint_copy", [this, saves] { return saves ? states.size() : 0; }}},
+                  process.status);
   if (plane_.rank() == 0) hints.begin(job.directory, process.supervisor, plane_.size(), log);
 }
 

@@ -11,6 +11,7 @@
 #include "limber/base/internal/time.hpp"
 #include "limber/collective/internal/gpu.hpp"
 #include "limber/runtime/settings.hpp"
+#include "telemetry/status_feed.hpp"
 
 namespace limber {
 
@@ -22,7 +23,9 @@ struct Process {
   GroupOptions launch;  ///< As the launcher's variables give it.
   std::optional<SupervisorClient> supervisor;
   std::unique_ptr<Gpu> gpu;  ///< Null until the trainer asks for one.
-  std::optional<Lease> lease;
+  SharedStatus status;
+  std::atomic<bool> stop_requested = false;  ///< By the trainer, the time limit or `limber stop`.
+  std::optional<Lease> lease;                ///< After those two, which its thread uses.
   HeldState held;
   std::int64_t last_update = 0;          ///< The last step whose update began in the group before.
   std::optional<Membership> membership;  ///< If the job resizes without a restart.
@@ -30,9 +33,17 @@ struct Process {
   /// Whether the trainer has been called before, here or in the process's peers.
   [[nodiscard]] bool regrouped() const { return membership && membership->changed(); }
 
+  LeaseHooks lease_hooks() {
+    return {.status = [this] { return status.encode(); },
+            .on_stop_order = [this] { stop_requested = true; }};
+  }
+  /// Its lease's last word.
+  void note_exit_code(int code) {
+    status.update([code](LaunchStatus& shown) { shown.exit_code = code; });
+  }
+
   double longest_step_seconds = 0;
   // What the trainer has asked for, and the group has yet to vote on.
-  std::atomic<bool> stop_requested = false;
   std::string finish_requested;
   std::optional<std::int64_t> checkpoint_requested;  ///< At this step.
 };

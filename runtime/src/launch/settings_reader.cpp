@@ -277,7 +277,7 @@ class Reader {
   void apply_variables(const Variables& variables) {
     std::vector<std::string> known = {"LIMBER_DIR",    "LIMBER_RANK",      "LIMBER_REPLICAS",
                                       "LIMBER_CONFIG", "LIMBER_LAUNCH_ID", "LIMBER_COORDINATOR",
-                                      "LIMBER_TOKEN",  "LIMBER_TERMINAL"};
+                                      "LIMBER_TOKEN",  "LIMBER_TERMINAL",  "LIMBER_STOP_CODE"};
     std::vector<std::string> sections;
     for (const auto& [key, field] : fields_) {
       const std::string& name = known.emplace_back(variable_for(key));

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/step_layout.hpp"
+#include "limber/base/internal/boot_id.hpp"
 #include "limber/base/internal/files.hpp"
 #include "limber/metrics/internal/tensorboard.hpp"
 
@@ -41,10 +42,16 @@ MetricsFeed::MetricsFeed(const JobContext& job, const TimeSpent& spent, Clock::t
       progress_(job.record.progress) {
   if (job.directory.empty()) return;
   const std::int64_t step = job.record.step;
-  files_ = std::make_shared<Files>(Files{
-      {history_file(job.directory, job.plane.roster().generation),
-       encode_launch_line(
-           {launch_time_, step, job.plane.size(), job.plane.num_nodes(), {}, job.regrouped})}});
+  files_ = std::make_shared<Files>(
+      Files{{history_file(job.directory, job.plane.roster().generation),
+             encode_launch_line({launch_time_,
+                                 step,
+                                 job.plane.size(),
+                                 job.plane.num_nodes(),
+                                 {},
+                                 job.regrouped,
+                                 boot_id(),
+                                 Seconds(launched.time_since_epoch()).count()})}});
   if (job.settings.metrics.tensorboard) {
     files_->events.emplace(job.directory / "tensorboard", launch_time_, step);
   }

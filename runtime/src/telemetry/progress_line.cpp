@@ -48,40 +48,24 @@ void ProgressLine::clear() {
 }
 
 void ProgressLine::show(const LoaderRecord& loader, double fraction_done, Clock::time_point now) {
-  const Mark mark{now, job_.record.step, job_.record.samples, fraction_done};
-  if (first_ && on_terminal_) {
-    draw(describe(loader, mark));
+  const std::optional<Pace> pace = meter_.read(fraction_done, now);
+  if (pace && on_terminal_) {
+    draw(describe(loader, *pace));
     drawn_ = true;
-  } else if (first_) {
-    job_.log.info("{}", describe(loader, mark));
+  } else if (pace) {
+    job_.log.info("{}", describe(loader, *pace));
   }
-  if (!first_ || mark.fraction < previous_.fraction) first_ = mark;  // a new loop over epochs
-  previous_ = mark;
   const Seconds interval(on_terminal_ ? kRedrawSeconds : job_.settings.log.progress_seconds);
   due_ = now + std::chrono::duration_cast<Clock::duration>(interval);
 }
 
-std::string ProgressLine::describe(const LoaderRecord& loader, const Mark& now) const {
-  const double rate = static_cast<double>(now.samples - previous_.samples) /
-                      seconds_between(previous_.time, now.time);
-  std::string text = fmt::format("step {}, epoch {}, batch {}, {} samples/s", now.step,
-                                 job_.record.epoch, loader.batch_size, quantity_text(rate));
-
-  // Whichever ends the job first, the epochs or the step limit.
-  double done = now.fraction;
-  double times_elapsed = HUGE_VAL;
-  if (done > first_->fraction) times_elapsed = (1 - done) / (done - first_->fraction);
-  if (const auto limit = job_.settings.limit.steps) {
-    const double by_steps =
-        static_cast<double>(*limit - now.step) / static_cast<double>(now.step - first_->step);
-    if (by_steps < times_elapsed) {
-      times_elapsed = by_steps;
-      done = static_cast<double>(now.step) / static_cast<double>(*limit);
-    }
-  }
-  if (!std::isfinite(times_elapsed)) return text;
-  const double left = std::ceil(times_elapsed * seconds_between(first_->time, now.time));
-  return fmt::format("{}, {:.0f}%, {} left", text, std::floor(100 * done), duration_text(left));
+std::string ProgressLine::describe(const LoaderRecord& loader, const Pace& pace) const {
+  std::string text =
+      fmt::format("step {}, epoch {}, batch {}, {} samples/s", job_.record.step, job_.record.epoch,
+                  loader.batch_size, quantity_text(pace.samples_per_second));
+  if (!pace.seconds_left) return text;
+  return fmt::format("{}, {:.0f}%, {} left", text, std::floor(100 * pace.fraction_done),
+                     duration_text(std::ceil(*pace.seconds_left)));
 }
 
 Logger over_progress_line(const Logger& log, LogLevel level) {

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <cstdint>
-#include <optional>
 #include <string>
 
 #include "common/job_context.hpp"
 #include "limber/base/internal/logger.hpp"
 #include "limber/base/internal/time.hpp"
+#include "telemetry/pace_meter.hpp"
 
 namespace limber {
 
@@ -22,22 +21,14 @@ class ProgressLine {
   void clear();
 
  private:
-  struct Mark {
-    Clock::time_point time;
-    std::int64_t step = 0;
-    std::int64_t samples = 0;
-    double fraction = 0;
-  };
-
   void show(const LoaderRecord& loader, double fraction_done, Clock::time_point now);
-  [[nodiscard]] std::string describe(const LoaderRecord& loader, const Mark& now) const;
+  [[nodiscard]] std::string describe(const LoaderRecord& loader, const Pace& pace) const;
 
   const JobContext& job_;
   bool on_terminal_;
   bool drawn_ = false;
   Clock::time_point due_;
-  std::optional<Mark> first_;  // the time left goes by the pace since then
-  Mark previous_;
+  PaceMeter meter_{job_};
 };
 
 /// On a terminal, a logger that erases the progress line before each message.

@@ -64,6 +64,7 @@ struct Telemetry::Impl {
   std::optional<TraceWindows> windows;
   std::optional<MemorySnapshots> memory;
   std::optional<ProgressLine> progress;
+  std::optional<StatusFeed> status;
   std::optional<MetricsFeed> feed;  // rank 0's
 };
 
@@ -83,11 +84,12 @@ Telemetry::Telemetry(const JobContext& job, const StepTimer& timer, Clock::time_
 
 Telemetry::~Telemetry() = default;
 
-void Telemetry::start(OwnBuffers buffers) {
+void Telemetry::start(OwnBuffers buffers, SharedStatus& status) {
   Impl& self = *impl_;
   self.windows.emplace(self.job, self.tracer);
   self.memory.emplace(self.job, std::move(buffers));
   self.progress.emplace(self.job);
+  self.status.emplace(self.job, status);
   self.switch_to(Activity::kStartUp, Clock::now());
   if (self.job.plane.rank() == 0) self.feed.emplace(self.job, self.spent, self.launched);
 }
@@ -120,7 +122,7 @@ void Telemetry::enter(Activity part, Clock::time_point now) {
 }
 
 bool Telemetry::shows_progress(Clock::time_point now) const {
-  return impl_->progress->due(now);
+  return impl_->progress->due(now) || impl_->status->due(now);
 }
 
 void Telemetry::end_step(const LoaderRecord& loader, double fraction_done, Clock::time_point now) {
@@ -130,6 +132,7 @@ void Telemetry::end_step(const LoaderRecord& loader, double fraction_done, Clock
   self.memory->end_step(self.job.record.step);
   if (self.feed) self.feed->end_step(loader, now);
   self.progress->end_step(loader, fraction_done, now);
+  self.status->end_step(fraction_done, now);
 }
 
 void Telemetry::abandon_step(bool by_failure) {

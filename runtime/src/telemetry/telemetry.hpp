@@ -12,6 +12,7 @@
 #include "limber/metrics/internal/activity.hpp"
 #include "limber/metrics/trace_scope.hpp"
 #include "telemetry/memory_snapshots.hpp"
+#include "telemetry/status_feed.hpp"
 #include "telemetry/step_scalars.hpp"
 #include "telemetry/step_timer.hpp"
 
@@ -42,7 +43,7 @@ class Telemetry {
   ~Telemetry();
 
   /// Once the checkpoint has been read.
-  void start(OwnBuffers buffers);
+  void start(OwnBuffers buffers, SharedStatus& status);
   void finish(int exit_code);
   /// The trainer has thrown `error`.
   void note_failure(const std::exception& error);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <optional>
 
@@ -44,5 +45,14 @@ CheckpointSurvey survey_job_or_checkpoint(const std::filesystem::path& path,
 
 /// The step of the newest checkpoint, good or not, which costs one look at the directory.
 std::optional<std::int64_t> newest_checkpoint_step(const std::filesystem::path& job_directory);
+
+struct CheckpointStamp {
+  std::uint64_t generation = 0;
+  std::int64_t step = 0;
+  std::chrono::system_clock::time_point time;  ///< By the file system's clock.
+};
+
+/// The same, with the time at which it was written.
+std::optional<CheckpointStamp> newest_checkpoint_stamp(const std::filesystem::path& job_directory);
 
 }  // namespace limber

@@ -40,7 +40,9 @@ struct LaunchHistory {
   int replicas = 1;
   int nodes = 1;
   std::vector<Point> points;
-  bool live = false;  ///< Its ranks changed without a restart.
+  bool live = false;       ///< Its ranks changed without a restart.
+  std::string boot_id;     ///< Names a steady clock, which no one sets. Empty if there is none.
+  double steady_time = 0;  ///< `time` by that clock.
 };
 
 std::filesystem::path history_file(const std::filesystem::path& job_directory,
@@ -53,5 +55,9 @@ std::string encode_point_line(const Point& point);
 /// written, without one.
 std::vector<LaunchHistory> read_history(const std::filesystem::path& job_directory,
                                         std::vector<std::string>& notes);
+
+/// One launch with only its last few points, however long it ran. Nothing if it has no history.
+std::optional<LaunchHistory> read_end_of_launch(const std::filesystem::path& job_directory,
+                                                std::uint64_t generation);
 
 }  // namespace limber
