@@ -55,6 +55,27 @@ class Readers : public JobTest {
     output = outcome.out;
   }
 
+  /// What the browser makes of the report on those directories.
+  std::string browse(Arguments directories) {
+    directories.insert(directories.begin(),
+                       {program("limber"), "report", "-o", scratch / "report.html"});
+    EXPECT_EQ(run_command(directories).status, 0);
+    std::filesystem::copy(source_path("tests/readers/inspect_page.html"), scratch.path(),
+                          std::filesystem::copy_options::skip_existing);
+    // Its sandbox cannot start as root. No host name resolves, so the browser is offline.
+    const Outcome browser = run_command(
+        {"chromium", "--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage",
+         "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND",
+         "--allow-file-access-from-files", "--user-data-dir=" + (scratch / "profile").string(),
+         "--dump-dom", "file://" + (scratch / "inspect_page.html").string()},
+        {{"HOME", scratch.path()}});
+    EXPECT_EQ(browser.status, 0) << browser.err;
+    for (const char* line : {"foreign elements: 0", "overflow at 1200: 0", "overflow at 360: 0"}) {
+      EXPECT_THAT(browser.out, HasSubstr(line));
+    }
+    return browser.out;
+  }
+
  private:
   [[nodiscard]] int count_scalars() const {
     int count = 0;
@@ -95,26 +116,21 @@ TEST_F(Readers, HolisticTraceAnalysisFindsEveryRankAndStep) {
 TEST_F(Readers, ChromiumDrawsTheReportOfflineWithTheTrainersNamesAsText) {
   LIMBER_NEEDS(run_command({"sh", "-c", "command -v chromium"}).status == 0, "chromium");
   ASSERT_NO_FATAL_FAILURE(train());
-  ASSERT_EQ(
-      run_command({program("limber"), "report", directory(), "-o", scratch / "report.html"}).status,
-      0);
-  std::filesystem::copy(source_path("tests/readers/inspect_page.html"), scratch.path());
-  // Its sandbox cannot start as root. No host name resolves, so the browser is offline.
-  const Outcome browser = run_command(
-      {"chromium", "--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage",
-       "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND",
-       "--allow-file-access-from-files", "--user-data-dir=" + (scratch / "profile").string(),
-       "--dump-dom", "file://" + (scratch / "inspect_page.html").string()},
-      {{"HOME", scratch.path()}});
-  ASSERT_EQ(browser.status, 0) << browser.err;
-  for (const char* line :
-       {"Batch%20size: 3 lines, 2 restarts", "samples: 3 lines, 2 restarts",
-        "second: 3 lines, 2 restarts", "%3Cimg%20src=x%3E&amp;%22%C3%A9: 3 lines, 2 restarts",
-        "replica: 2 lines, 0 restarts", "\nThe bottleneck is ", "\nWhere the time went",
-        "\nMeasured against predicted step times", "foreign elements: 0", "overflow at 1200: 0",
-        "overflow at 360: 0"}) {
-    EXPECT_THAT(browser.out, HasSubstr(line));
+  const std::string name = "%3Cimg%20src=x%3E&amp;%22%C3%A9";
+  const std::string alone = browse({directory()});
+  // By step, the two restarts are at one place.
+  for (const std::string& line :
+       Arguments{"first: " + name + " by step: 1 lines, 1 restarts",
+                 name + " by seconds running: 1 lines, 2 restarts", "Batch%20size by step: 1 lines",
+                 "scale by seconds running: 1 lines", "Goodput by replicas: 2 lines",
+                 "\nThe bottleneck is ", "\nWhere the time went",
+                 "\nMeasured against predicted step times"}) {
+    EXPECT_THAT(alone, HasSubstr(line));
   }
+  std::filesystem::copy(directory(), scratch / kHostileName,
+                        std::filesystem::copy_options::recursive);
+  EXPECT_THAT(browse({directory(), scratch / kHostileName}),
+              HasSubstr("first: " + name + " by step: 2 lines, 0 restarts"));
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cmath>
 #include <csignal>
 
 #include "limber/base/internal/descriptor.hpp"
@@ -116,7 +117,116 @@ class Report : public JobTest {
     EXPECT_EQ(outcome.status, 0) << outcome.err;
     return read_file(directory() / "report.html");
   }
+
+  /// A launch that takes 2 s to start, and then 0.1 s for each step. Every tenth has a point, whose
+  /// loss is `loss`.
+  void record(int generation, const LaunchHistory& launch, std::int64_t last_step, double loss,
+              std::optional<int> exit_code = {}) {
+    RecordFile file(history_file(directory(), generation), encode_launch_line(launch));
+    for (std::int64_t step = launch.step + 10; step <= last_step; step += 10) {
+      Point point{.step = step, .scalars = {{"loss", {step, loss}}, {"accuracy", {step, 0.5}}}};
+      point.seconds.of(Activity::kStartUp) = 2;
+      point.seconds.of(Activity::kCompute) = static_cast<double>(step - launch.step) / 10;
+      point.time = launch.time + 2 + point.seconds.of(Activity::kCompute);
+      if (step == last_step) point.exit_code = exit_code;
+      file.append(encode_point_line(point));
+    }
+  }
 };
+
+/// The page's first chart that is in an element of that class.
+std::string chart_in(const std::string& page, const std::string& kind) {
+  const std::size_t start = page.find("<div class=" + kind);
+  return page.substr(start, page.find("</svg>", start) - start);
+}
+
+TEST_F(Report, OpensWithTheLossAndLeavesOutUndoneStepsOnlyByStep) {
+  record(1, {.time = 0, .step = 0}, 50, 1, 143);
+  record(2, {.time = 10, .step = 50}, 100, 80);
+  record(3, {.time = 20, .step = 50}, 120, 2, 0);
+  const std::string text = page();
+  EXPECT_THAT(text, HasSubstr("Finished at step 120, on 1 replica and 1 node, after 29 s and 2 "
+                              "restarts. At least 50 steps had to be taken again."));
+  EXPECT_EQ(text.find("<figure>"),
+            text.find("<figure><figcaption><b>loss</b> <span class=muted>latest 2<"));
+  EXPECT_THAT(chart_in(text, "by-step"), HasSubstr("end\">2</text>"));
+  EXPECT_THAT(chart_in(text, "by-step"), Not(HasSubstr("end\">80</text>")));
+  EXPECT_THAT(chart_in(text, "by-time"), HasSubstr("end\">80</text>"));
+  EXPECT_THAT(text, HasSubstr("It ran for 23 s; the 6 s of waiting"));
+  EXPECT_THAT(text, HasSubstr("in all</td><td>29 s<"));
+  // Rounded one by one, they would make 100.0 only by chance.
+  double percents = 0;
+  for (std::size_t at = 0; (at = text.find("%</td><td class=bar>", at + 1)) != std::string::npos;) {
+    percents += std::stod(text.substr(text.rfind('>', at) + 1));
+  }
+  EXPECT_NEAR(percents, 100, 1e-9);
+}
+
+TEST_F(Report, KeepsItsTotalsWhenTheClockJumps) {
+  for (const double jump : {-1e6, 0.0, 1e6}) {
+    start_another_job();
+    record(1, {.time = 2e9, .step = 0, .boot_id = "a", .steady_time = 500}, 100, 1, 143);
+    record(2, {.time = 2e9 + 15 + jump, .step = 100, .boot_id = "a", .steady_time = 515}, 200, 1,
+           0);
+    EXPECT_THAT(page(), HasSubstr("after 27 s and 1 restart.")) << jump;
+  }
+  start_another_job();
+  record(1, {.time = 2e9, .step = 0, .boot_id = "a"}, 100, 1, 143);
+  record(2, {.time = 1e9, .step = 100, .boot_id = "b"}, 200, 1);
+  record(3, {.time = 3e9, .step = 200, .live = true, .boot_id = "c"}, 300, 1, 0);
+  EXPECT_THAT(page(), HasSubstr("after 36 s, 1 live resize and 1 restart."));
+  EXPECT_THAT(page(), HasSubstr("the totals leave out 2 waits"));
+}
+
+TEST_F(Report, RecordsASteadyClockAndCountsNoRestartForARerunOrAResize) {
+  ASSERT_TRUE(launch(1, 0, walk(1)));
+  std::vector<std::string> notes;
+  const LaunchHistory real = read_history(directory(), notes).at(0);
+  EXPECT_FALSE(real.boot_id.empty());
+  EXPECT_NEAR(real.steady_time, Seconds(Clock::now().time_since_epoch()).count(),
+              kPatience.count());
+
+  start_another_job();
+  record(1, {.time = 0, .step = 0}, 100, 1, 0);
+  record(2, {.time = 5000, .step = 100}, 200, 1);
+  record(3, {.time = 5013, .step = 190, .live = true}, 300, 1, 0);
+  const std::string text = page();
+  EXPECT_THAT(text, HasSubstr("after 38 s, 1 live resize, 1 rerun and 0 restarts."));
+  EXPECT_THAT(text, HasSubstr("resizing</td><td>4 s<"));
+  EXPECT_THAT(text, Not(HasSubstr("to restarts")));
+}
+
+TEST_F(Report, LeavesOutWhatAFrozenLaunchWroteAfterItWasTakenOver) {
+  record(1, {.time = 0, .step = 0, .boot_id = "a", .steady_time = 0}, 1000, 1, 1);
+  record(2, {.time = 12, .step = 100, .boot_id = "a", .steady_time = 11.5}, 200, std::nan(""), 0);
+  const std::string text = page();
+  EXPECT_THAT(text, HasSubstr("after 24 s and 1 restart."));
+  EXPECT_THAT(text, HasSubstr("latest not finite; 10 points not finite"));
+}
+
+TEST_F(Report, ComparesRunsUnderNamesThatTellThemApart) {
+  Arguments command{"env", "--chdir", scratch.path(), program("limber"), "report"};
+  int steps = 0;
+  for (const std::string name : {"fast/run", "slow/run", "[a,\x1b<b>]"}) {
+    steps += 100;
+    record(1, {}, steps, steps / 1000.0, 143);
+    create_directories((scratch / name).parent_path());
+    std::filesystem::rename(directory(), scratch / name);
+    command.push_back(name);
+  }
+  const Outcome outcome = run_command(command);
+  EXPECT_THAT(outcome.out, HasSubstr("\n[a,\\x1b<b>]: The bottleneck is computing")) << outcome.err;
+  const std::string text = read_file(scratch / "comparison.html");
+  EXPECT_THAT(text, HasSubstr("<th>latest loss</th><th>latest accuracy</th>"));
+  EXPECT_THAT(
+      text,
+      HasSubstr(">fast/run</td><td>0.1</td><td>0.5</td><td>stopped</td><td>100</td><td>12 s<"));
+  EXPECT_THAT(
+      text,
+      HasSubstr(">slow/run</td><td>0.2</td><td>0.5</td><td>stopped</td><td>200</td><td>22 s<"));
+  EXPECT_THAT(text, HasSubstr(">[a,\uFFFD&#60;b&#62;]</td><td>0.3<"));
+  EXPECT_THAT(chart_in(text, "by-step"), ContainsRegex("line run0.*line run1.*line run2"));
+}
 
 TEST_F(Report, AccountsForTheTimeThatACrashCost) {
   const auto point = [](double time, std::int64_t step, double start_up, double compute) {
@@ -161,6 +271,7 @@ TEST_F(Report, NamesASlowLoaderWhileTheJobRunsWithoutACheckpoint) {
            testing::Value(text, HasSubstr("<th>predicted</th>"));
   })) << text;
   EXPECT_THAT(text, Not(HasSubstr("id=\"notes\"")));
+  EXPECT_THAT(text, HasSubstr("Running at step"));
   EXPECT_TRUE(cluster[0].running());
 }
 

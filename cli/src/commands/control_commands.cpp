@@ -9,6 +9,7 @@
 #include "limber/base/internal/check.hpp"
 #include "limber/checkpoint/internal/job_directory.hpp"
 #include "limber/metrics/internal/wording.hpp"
+#include "printable.hpp"
 
 namespace limber::cli {
 namespace {
@@ -27,7 +28,7 @@ JobStatus first_look(JobWatch& watch, const std::string& directory) {
           "be a job's directory");
   require_outside_checkpoints("DIR", directory);
   std::optional<JobStatus> status = watch.look();
-  if (!status) throw Error(fmt::format("no job has run in {}", directory));
+  if (!status) throw Error(fmt::format("no job has run in {}", printable(directory)));
   return std::move(*status);
 }
 

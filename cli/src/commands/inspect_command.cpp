@@ -7,6 +7,7 @@
 #include "limber/base/internal/check.hpp"
 #include "limber/checkpoint/internal/job_directory.hpp"
 #include "limber/runtime/internal/read_job_record.hpp"
+#include "printable.hpp"
 
 namespace limber::cli {
 namespace {
@@ -30,16 +31,6 @@ const char* health_name(CheckpointHealth health) {
     default:
       return "newer_format";
   }
-}
-
-/// Keeps text that came from files from acting on the terminal.
-std::string printable(std::string_view text) {
-  std::string result;
-  for (const unsigned char byte : text) {
-    const bool control = byte < ' ' || byte == 0x7f;
-    result += control ? fmt::format("\\x{:02x}", byte) : std::string(1, static_cast<char>(byte));
-  }
-  return result;
 }
 
 std::string mean_milliseconds(double seconds, std::int64_t count) {

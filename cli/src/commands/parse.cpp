@@ -13,6 +13,19 @@
 namespace limber::cli {
 namespace {
 
+// Ends a word like [a,b], which CLI11 would split into a list. No argument can hold it.
+constexpr char kGuard = '\0';
+
+// Last first, as CLI11 takes them.
+std::vector<std::string> guarded_words(char** first, char** last) {
+  std::vector<std::string> words(first, last);
+  std::ranges::reverse(words);
+  for (std::string& word : words) {
+    if (word.starts_with('[') && word.ends_with(']')) word += kGuard;
+  }
+  return words;
+}
+
 // Stricter than CLI11's own conversion, which reads 010 as 8 and an empty value as 0.
 template <class Value>
 Value convert(const std::string& name, const std::string& text) {
@@ -35,7 +48,8 @@ CLI::Option* add_each(CLI::App& app, const Argument& argument,
                       const std::function<void(Value)>& store) {
   const std::string name = argument.name.substr(argument.name.rfind(',') + 1);
   const CLI::callback_t callback = [name, store](const CLI::results_t& texts) {
-    for (const std::string& text : texts) store(convert<Value>(name, text));
+    for (const std::string& text : texts)
+      store(convert<Value>(name, text.substr(0, text.find(kGuard))));
     return true;
   };
   const char* const type = std::is_integral_v<Value>         ? "INT"
@@ -86,7 +100,7 @@ int dispatch(const std::vector<Command>& commands, const std::string& version, i
   app.set_version_flag("--version", "limber " + version);
   app.require_subcommand(0, 1);
   app.footer("`limber SUBCOMMAND --help` shows its options and an example.");
-  // What follows "--" goes to a command's list unparsed: CLI11 would split a word like [a,b].
+  // What follows "--" goes to a command's list unparsed.
   char** const end = argv + argc;
   char** const dashes = std::find(argv, end, std::string_view("--"));
   std::vector<std::string>* verbatim = nullptr;
@@ -106,7 +120,7 @@ int dispatch(const std::vector<Command>& commands, const std::string& version, i
     }
   }
   try {
-    app.parse(verbatim != nullptr ? static_cast<int>(dashes - argv) : argc, argv);
+    app.parse(guarded_words(argv + 1, verbatim != nullptr ? dashes : end));
   } catch (const CLI::ParseError& error) {
     if (app.exit(error) == 0) return exit_code::kFinished;
     // The parser's message cannot tell that a word such as "--" or "merge" was left out.

@@ -8,6 +8,7 @@
 #include "limber/base/internal/files.hpp"
 #include "limber/checkpoint/internal/job_directory.hpp"
 #include "limber/metrics/internal/trace_merge.hpp"
+#include "printable.hpp"
 #include "report/report_page.hpp"
 
 namespace limber::cli {
@@ -18,6 +19,7 @@ namespace fs = std::filesystem;
 struct Options {
   std::string action;
   std::string directory;
+  std::vector<std::string> directories;
   std::optional<std::string> output;
 };
 
@@ -34,16 +36,16 @@ void write_output(const fs::path& path, std::string_view contents) {
   if (!(file << contents << std::flush)) throw_system_error("write " + path.string());
 }
 
-fs::path checked_directory(const Options& options, std::string_view rule) {
-  require(fs::is_directory(options.directory), "DIR", fmt::format("\"{}\"", options.directory),
-          rule);
-  require_outside_checkpoints("DIR", options.directory);
-  return options.directory;
+fs::path checked_directory(const std::string& directory, std::string_view rule) {
+  require(fs::is_directory(directory), "DIR", fmt::format("\"{}\"", directory), rule);
+  require_outside_checkpoints("DIR", directory);
+  return directory;
 }
 
 int merge(const Options& options) {
   require(options.action == "merge", "ACTION", fmt::format("\"{}\"", options.action), "be merge");
-  const fs::path directory = checked_directory(options, "be a job's directory or hold its traces");
+  const fs::path directory =
+      checked_directory(options.directory, "be a job's directory or hold its traces");
   const std::vector<fs::path> files = find_traces(directory);
   if (files.empty()) {
     throw Error(fmt::format(
@@ -70,12 +72,21 @@ int merge(const Options& options) {
 }
 
 int report(const Options& options) {
-  const fs::path directory = checked_directory(options, "be a job's directory");
-  const fs::path output = options.output.value_or((directory / "report.html").string());
-  const ReportData data = gather_report(directory);
-  write_output(output, render_report(data));
-  fmt::print(output == "/dev/stdout" ? stderr : stdout, "{}\nwrote {}\n", describe_bottleneck(data),
-             output.string());
+  std::vector<fs::path> directories;
+  for (const std::string& directory : options.directories) {
+    directories.push_back(checked_directory(directory, "be a job's directory"));
+  }
+  const bool compares = directories.size() > 1;
+  const fs::path output = options.output.value_or(
+      compares ? "comparison.html" : (directories[0] / "report.html").string());
+  const std::vector<ReportData> runs = gather_reports(directories);
+  write_output(output, compares ? render_comparison(runs) : render_report(runs[0]));
+  std::FILE* const messages = output == "/dev/stdout" ? stderr : stdout;
+  for (const ReportData& run : runs) {
+    fmt::print(messages, "{}{}\n", compares ? printable(run.name) + ": " : "",
+               describe_bottleneck(run));
+  }
+  fmt::print(messages, "wrote {}\n", printable(output.string()));
   return exit_code::kFinished;
 }
 
@@ -96,13 +107,15 @@ Command trace_command() {
 
 Command report_command() {
   const auto options = std::make_shared<Options>();
-  return {.name = "report",
-          .summary = "Write a job's curves, times and predictions as one HTML page",
-          .example = "limber report runs/mnist",
-          .arguments = {{"DIR", &options->directory, "The job directory", true},
-                        {"-o,--output", &options->output,
-                         "The file to write; default DIR/report.html"}},
-          .run = [options] { return report(*options); }};
+  return {
+      .name = "report",
+      .summary = "Write a job's curves, times and predictions as one HTML page, or compare jobs",
+      .example = "limber report runs/mnist\nlimber report runs/a runs/b -o sweep.html",
+      .arguments = {{"DIR", &options->directories, "The job directory, or several to compare",
+                     true},
+                    {"-o,--output", &options->output,
+                     "The file to write; default DIR/report.html, or comparison.html for several"}},
+      .run = [options] { return report(*options); }};
 }
 
 }  // namespace limber::cli

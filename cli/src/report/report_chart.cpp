@@ -4,20 +4,21 @@
 
 #include <algorithm>
 #include <cmath>
-#include <nlohmann/json.hpp>
 
+#include "html.hpp"
 #include "limber/metrics/internal/wording.hpp"
 
 namespace limber::cli {
 namespace {
 
-constexpr double kWidth = 360;
-constexpr double kHeight = 200;
-constexpr double kLeft = 46;
-constexpr double kRight = 346;
+// Heights are in pixels, and widths in percent of the plot, so that text keeps its size.
+constexpr double kHeight = 204;
 constexpr double kTop = 20;
-constexpr double kBottom = 164;
-constexpr double kLetterWidth = 6;
+constexpr double kBottom = 168;
+constexpr double kNarrowestPlotPixels = 250;
+constexpr double kLetterPixels = 6.5;
+constexpr double kColumns = 500;
+constexpr double kLogarithmicSpan = 100;
 // Keeps the arithmetic of an axis clear of overflow and underflow.
 constexpr double kLargest = 1e100;
 
@@ -25,24 +26,33 @@ struct Axis {
   double low = 0;
   double high = 1;
   double tick = 1;
+  bool logarithmic = false;  // then those three are exponents
 
-  [[nodiscard]] double share(double value) const { return (value - low) / (high - low); }
+  [[nodiscard]] double share(double value) const {
+    return ((logarithmic ? std::log10(value) : value) - low) / (high - low);
+  }
 
   [[nodiscard]] std::vector<double> ticks() const {
     std::vector<double> values;
     for (double i = std::ceil(low / tick); i * tick <= high + tick / 1e3; ++i) {
-      values.push_back(i * tick + 0.0);  // never -0
+      values.push_back(logarithmic ? std::pow(10, i * tick) : i * tick + 0.0);  // never -0
     }
     return values;
   }
+
+  // With enough digits to tell the ticks apart.
+  [[nodiscard]] std::string label(double value) const {
+    const int digits = 1 + static_cast<int>(std::floor(std::log10(std::max(-low, high))) -
+                                            std::floor(std::log10(tick) + 1e-9));
+    return logarithmic || digits <= 3 ? quantity_text(value)
+                                      : fmt::format("{:.{}g}", value, digits);
+  }
 };
 
-// Includes 0, and has a few round ticks.
+// It has a few round ticks.
 Axis axis_over(double low, double high) {
-  low = std::clamp(low, -kLargest, 0.0);
-  high = std::clamp(high, 0.0, kLargest);
-  if (!(high - low > 1 / kLargest)) high = low + 1;
-  const double rough = (high - low) / 5;
+  if (!(high - low > 1 / kLargest && high < 2 * kLargest)) return {0, 1, 1};
+  const double rough = (high - low) / 6;
   const double power = std::pow(10, std::floor(std::log10(rough)));
   const double tick = power * (rough <= power       ? 1
                                : rough <= 2 * power ? 2
@@ -51,16 +61,37 @@ Axis axis_over(double low, double high) {
   return {low, high, tick};
 }
 
-// Averages the dots that fall on one unit of width.
-std::vector<Chart::Dot> thinned(const std::vector<Chart::Dot>& dots, const Axis& x_axis,
-                                bool logarithmic) {
+Axis y_axis_for(const Chart& chart, const std::vector<Chart::Line>& lines) {
+  double low = HUGE_VAL;
+  double high = -HUGE_VAL;
+  for (const Chart::Line& line : lines) {
+    const auto [least, most] = std::ranges::minmax(line.dots, {}, &Chart::Dot::y);
+    low = std::min(low, least.y);
+    high = std::max(high, most.y);
+  }
+  const bool logarithmic = chart.may_be_logarithmic && low > 0 && high >= kLogarithmicSpan * low;
+  if (logarithmic) {
+    low = std::log10(low);
+    high = std::log10(high);
+  } else if (chart.from_zero || high - low <= 1e-9 * std::abs(high)) {
+    low = std::min(low, 0.0);
+    high = std::max(high, 0.0);
+  }
+  const double margin = 0.05 * (high - low);
+  Axis axis = axis_over(low == 0 ? low : low - margin, high + margin);
+  if (logarithmic) axis.tick = std::ceil(axis.tick);
+  axis.logarithmic = logarithmic;
+  return axis;
+}
+
+// Averages the dots that fall on one column.
+std::vector<Chart::Dot> thinned(const std::vector<Chart::Dot>& dots, const Axis& x_axis) {
   std::vector<Chart::Dot> result;
   double column = -1;
   double count = 0;
-  for (Chart::Dot dot : dots) {
-    if (logarithmic) dot.y = std::log10(dot.y);
+  for (const Chart::Dot& dot : dots) {
     if (!(std::abs(dot.y) < kLargest && dot.x >= 0 && dot.x <= x_axis.high)) continue;
-    if (const double own = std::floor(x_axis.share(dot.x) * (kRight - kLeft)); own > column) {
+    if (const double own = std::floor(x_axis.share(dot.x) * kColumns); own > column) {
       column = own;
       count = 1;
       result.push_back(dot);
@@ -71,83 +102,78 @@ std::vector<Chart::Dot> thinned(const std::vector<Chart::Dot>& dots, const Axis&
   return result;
 }
 
-}  // namespace
-
-std::string escape_html(std::string_view text) {
-  using nlohmann::json;
-  const std::string valid =
-      json::parse(json(text).dump(-1, ' ', false, json::error_handler_t::replace));
-  std::string escaped;
-  for (const char letter : valid) {
-    if (static_cast<unsigned char>(letter) < ' ' || letter == '\x7f') {
-      escaped += "\uFFFD";
-    } else if (std::string_view("&<>\"'").find(letter) != std::string_view::npos) {
-      escaped += fmt::format("&#{};", static_cast<int>(letter));
-    } else {
-      escaped += letter;
-    }
-  }
-  return escaped;
+std::string centred(double percent, double y, const std::string& text) {
+  return fmt::format(R"(<text x="{:.1f}%" y="{}" text-anchor="middle">{}</text>)", percent, y,
+                     escape_html(text));
 }
 
-std::string render_chart(const Chart& chart) {
-  const std::string title = escape_html(chart.title);
-  const Axis x_axis = axis_over(0, chart.x_max);
-  std::vector<Chart::Line> lines;
-  double low = 0;
-  double high = 0;
-  for (const Chart::Line& line : chart.lines) {
-    std::vector<Chart::Dot> dots = thinned(line.dots, x_axis, chart.logarithmic);
-    for (const Chart::Dot& dot : dots) {
-      low = std::min(low, dot.y);
-      high = std::max(high, dot.y);
+std::string render_launches(const std::vector<Chart::Launch>& launches, const Axis& x_axis) {
+  constexpr double kClosestMarks = 1;
+  std::string svg;
+  double last_mark = -kClosestMarks;
+  for (std::size_t i = 0; i < launches.size(); ++i) {
+    const double left = 100 * x_axis.share(launches[i].x);
+    const double right = i + 1 < launches.size() ? 100 * x_axis.share(launches[i + 1].x) : 100;
+    const double label_pixels = kLetterPixels * static_cast<double>(launches[i].label.size());
+    if ((right - left) / 100 * kNarrowestPlotPixels >= label_pixels) {
+      svg += centred((left + right) / 2, kTop - 6, launches[i].label);
     }
-    if (!dots.empty()) lines.push_back({std::move(dots), line.style});
+    if (i == 0 || !(left - last_mark >= kClosestMarks && left <= 100)) continue;
+    last_mark = left;
+    svg += fmt::format(
+        R"(<line class="restart" x1="{0:.1f}%" x2="{0:.1f}%" y1="4" y2="{1}"><title>{2}</title></line>)",
+        left, kBottom, escape_html(launches[i].tooltip));
   }
-  if (lines.empty()) {
-    return fmt::format(
-        "<figure><figcaption>{}</figcaption><p class=muted>Not measured yet.</p></figure>\n",
-        title);
+  return svg;
+}
+
+}  // namespace
+
+std::string render_chart(const Chart& chart) {
+  Axis x_axis = axis_over(0, chart.x_max);
+  if (chart.whole_x) x_axis.tick = std::ceil(x_axis.tick);
+  std::vector<Chart::Line> lines;
+  for (const Chart::Line& line : chart.lines) {
+    std::vector<Chart::Dot> dots = thinned(line.dots, x_axis);
+    if (!dots.empty()) lines.push_back({std::move(dots), line.style, line.tooltip});
   }
-  Axis y_axis = axis_over(1.05 * low, 1.05 * high);
-  if (chart.logarithmic) y_axis.tick = std::ceil(y_axis.tick);
-  const auto x_of = [&](double x) { return kLeft + x_axis.share(x) * (kRight - kLeft); };
+  if (lines.empty()) return muted("Nothing to draw yet.");
+  const Axis y_axis = y_axis_for(chart, lines);
   const auto y_of = [&](double y) { return kBottom - y_axis.share(y) * (kBottom - kTop); };
 
-  std::string svg = fmt::format(
-      R"(<figure><figcaption>{0}</figcaption><svg viewBox="0 0 {1} {2}" role="img" aria-label="{0}">)",
-      title, kWidth, kHeight);
+  std::string svg;
+  std::size_t letters = 4;
   for (const double y : y_axis.ticks()) {
+    letters = std::max(letters, y_axis.label(y).size());
     svg += fmt::format(
-        R"(<path class="grid" d="M{0} {1:.1f}H{2}"/><text x="{3}" y="{1:.1f}" dy="4" text-anchor="end">{4}</text>)",
-        kLeft, y_of(y), kRight, kLeft - 6, quantity_text(chart.logarithmic ? std::pow(10, y) : y));
+        R"(<line class="grid" x2="100%" y1="{0:.1f}" y2="{0:.1f}"/><text x="-6" y="{0:.1f}" dy="4" text-anchor="end">{1}</text>)",
+        y_of(y), y_axis.label(y));
   }
-  const auto centred = [](double x, double y, const std::string& text) {
-    return fmt::format(R"(<text x="{:.1f}" y="{}" text-anchor="middle">{}</text>)", x, y, text);
-  };
-  for (const double x : x_axis.ticks()) svg += centred(x_of(x), kBottom + 15, quantity_text(x));
-  svg += centred((kLeft + kRight) / 2, kHeight - 5, escape_html(chart.x_label));
-  for (std::size_t i = 0; i < chart.launches.size(); ++i) {
-    const Chart::Launch& launch = chart.launches[i];
-    const double left = x_of(launch.x);
-    const double right = i + 1 < chart.launches.size() ? x_of(chart.launches[i + 1].x) : kRight;
-    if (right - left >= kLetterWidth * static_cast<double>(launch.label.size())) {
-      svg += centred((left + right) / 2, kTop - 6, escape_html(launch.label));
-    }
-    if (i == 0) continue;
-    svg += fmt::format(R"(<path class="restart" d="M{:.1f} 4V{}"><title>{}</title></path>)", left,
-                       kBottom, escape_html(launch.tooltip));
+  for (const double x : x_axis.ticks()) {
+    svg += centred(100 * x_axis.share(x), kBottom + 15, x_axis.label(x));
   }
+  svg += centred(50, kHeight - 5, chart.x_label) + render_launches(chart.launches, x_axis);
+  svg += fmt::format(R"(<svg viewBox="0 0 1000 {}" preserveAspectRatio="none">)", kHeight);
   for (const Chart::Line& line : lines) {
     std::string path;
     for (const Chart::Dot& dot : line.dots) {
-      path += fmt::format("{}{:.1f} {:.1f}", path.empty() ? 'M' : 'L', x_of(dot.x), y_of(dot.y));
+      path += fmt::format("{}{:.0f} {:.1f}", path.empty() ? 'M' : 'L', 1000 * x_axis.share(dot.x),
+                          y_of(dot.y));
     }
-    // The closing stroke of no length makes a lone dot visible.
-    svg += fmt::format(R"(<path class="line {}{}" d="{}h0"/>)", line.style,
-                       line.dots.size() == 1 ? " lone" : "", path);
+    // The closing stroke of next to no length makes a lone dot visible.
+    svg += fmt::format(R"(<path class="line {}{}" d="{}h.01"><title>{}</title></path>)", line.style,
+                       line.dots.size() == 1 ? " lone" : "", path, escape_html(line.tooltip));
   }
-  return svg + "</svg></figure>\n";
+  return fmt::format(
+      R"(<div class=plot style="margin-left: {:.0f}px"><svg width="100%" height="{}" role="img" aria-label="by {}">{}</svg></svg></div>)",
+      8 + kLetterPixels * static_cast<double>(letters), kHeight, escape_html(chart.x_label), svg);
+}
+
+std::string render_figure(const std::string& title, const std::string& remark,
+                          const std::string& charts) {
+  return fmt::format(
+      "<figure><figcaption><b>{}</b> <span class=muted>{}</span></figcaption>{}</figure>\n",
+      escape_html(title), escape_html(remark), charts);
 }
 
 }  // namespace limber::cli

@@ -1,13 +1,9 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <vector>
 
 namespace limber::cli {
-
-/// Any bytes as the text of an element or a quoted attribute.
-std::string escape_html(std::string_view text);
 
 struct Chart {
   struct Dot {
@@ -16,7 +12,8 @@ struct Chart {
   };
   struct Line {
     std::vector<Dot> dots;  ///< By x. Those that are not finite are left out.
-    std::string style;      ///< A CSS class.
+    std::string style;      ///< CSS classes.
+    std::string tooltip;
   };
   struct Launch {
     double x = 0;
@@ -24,15 +21,20 @@ struct Chart {
     std::string tooltip;  ///< Of the mark, which the first launch lacks.
   };
 
-  std::string title;
   std::string x_label;
-  double x_max = 0;          ///< The axis starts at 0.
-  bool logarithmic = false;  ///< The y axis.
+  double x_max = 0;      ///< The axis starts at 0.
+  bool whole_x = false;  ///< It counts something.
+  bool from_zero = true;
+  bool may_be_logarithmic = false;  ///< If the values are positive, and span a hundredfold.
   std::vector<Line> lines;
   std::vector<Launch> launches;
 };
 
-/// A figure with an inline SVG, whose size is bounded however many dots a line has.
+/// An inline SVG that fills any width, and whose size is bounded however many dots a line has.
 std::string render_chart(const Chart& chart);
+
+/// `title` and `remark` are text, and `charts` HTML.
+std::string render_figure(const std::string& title, const std::string& remark,
+                          const std::string& charts);
 
 }  // namespace limber::cli

@@ -3,9 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <limits>
 #include <utility>
 
+#include "control/job_watch.hpp"
 #include "inputs/allocations.hpp"
 #include "limber/base/error.hpp"
 #include "limber/base/internal/files.hpp"
@@ -17,71 +17,6 @@ namespace {
 using Kind = TimeShare::Kind;
 
 constexpr std::size_t kMaxRecordBytes = std::size_t{64} << 20;
-
-bool finished(const LaunchHistory& launch) {
-  return !launch.points.empty() && launch.points.back().exit_code == exit_code::kFinished;
-}
-
-// The time that a launch had spent when it went past `step`, interpolated between points.
-PerActivity<double> seconds_up_to(const LaunchHistory& launch, std::int64_t step) {
-  Point before{.step = launch.step};
-  for (const Point& point : launch.points) {
-    if (point.step > step) {
-      const double reach = static_cast<double>(step) - static_cast<double>(before.step);
-      const double span = static_cast<double>(point.step) - static_cast<double>(before.step);
-      for (std::size_t i = 0; reach > 0 && i < before.seconds.size(); ++i) {
-        before.seconds[i] += reach / span * (point.seconds[i] - before.seconds[i]);
-      }
-      break;
-    }
-    before.step = point.step;
-    before.seconds = point.seconds;
-  }
-  return before.seconds;
-}
-
-std::vector<TimeShare> account_for_time(const std::vector<LaunchHistory>& launches) {
-  PerActivity<double> kept{};
-  double redone = 0;
-  double starting_again = 0;
-  double down = 0;
-  std::int64_t lasting_step = std::numeric_limits<std::int64_t>::max();
-  for (auto launch = launches.rbegin(); launch != launches.rend(); ++launch) {
-    const auto all = launch->points.empty() ? PerActivity<double>{} : launch->points.back().seconds;
-    PerActivity<double> lasting = seconds_up_to(*launch, lasting_step);
-    lasting.of(Activity::kStartUp) = all.of(Activity::kStartUp);
-    for (std::size_t i = 0; i < all.size(); ++i) redone += std::max(0.0, all[i] - lasting[i]);
-    // Giving a finished job more to do is no restart.
-    if (const auto earlier = launch + 1; earlier != launches.rend() && !finished(*earlier)) {
-      down += std::max(0.0, launch->time - end_of(*earlier));
-      starting_again += std::exchange(lasting.of(Activity::kStartUp), 0);
-    }
-    for (std::size_t i = 0; i < all.size(); ++i) kept[i] += std::max(0.0, lasting[i]);
-    lasting_step = std::min(lasting_step, launch->step);
-  }
-  return {
-      {"computing micro-batches", "more replicas or faster kernels would help most", Kind::kStep,
-       kept.of(Activity::kCompute)},
-      {"waiting for data", "raise the loader's prefetch_threads, or make its fetch cheaper",
-       Kind::kStep, kept.of(Activity::kData)},
-      {"reducing gradients",
-       "a larger batch or fewer replicas would help, unless it is a wait for a slower rank",
-       Kind::kStep, kept.of(Activity::kSync)},
-      {"updating weights", "a larger batch would need fewer updates", Kind::kStep,
-       kept.of(Activity::kUpdate)},
-      {"evaluating", "evaluate less often, or on fewer samples", Kind::kBetweenSteps,
-       kept.of(Activity::kEvaluation)},
-      {"checkpointing", "save less often", Kind::kBetweenSteps, kept.of(Activity::kCheckpoint)},
-      {"starting up", "the job is short, or slow to load its data", Kind::kBetweenSteps,
-       kept.of(Activity::kStartUp)},
-      {"other code between steps", "mark it with job.scope and take a trace", Kind::kBetweenSteps,
-       kept.of(Activity::kOther)},
-      {"waiting for restarts", "the job was paused or in a queue", Kind::kRestart, down},
-      {"starting again after restarts", "load less before the first step, or restart less often",
-       Kind::kRestart, starting_again},
-      {"work lost to restarts", "checkpoint more often", Kind::kRestart, redone},
-  };
-}
 
 // The checkpoint's record, unless the running job has published a later one.
 std::optional<JobRecord> latest_record(const std::filesystem::path& directory,
@@ -125,45 +60,88 @@ void predict(ReportData& data) {
   data.scaled_loader = name;
 }
 
-}  // namespace
-
-double end_of(const LaunchHistory& launch) {
-  return launch.points.empty() ? launch.time : std::max(launch.time, launch.points.back().time);
+void find_state(const std::filesystem::path& directory, ReportData& data) {
+  const std::vector<Timeline::Launch>& launches = data.timeline.launches;
+  if (const std::optional<JobStatus> status = JobWatch(directory).look()) {
+    data.state = state_text(*status);
+    data.step = status->step;
+  } else if (!launches.empty()) {
+    const std::optional<int> code = launches.back().exit_code();
+    data.state = name_of(code ? state_after(*code) : JobStatus::State::kFailed);
+  }
 }
 
-ReportData gather_report(const std::filesystem::path& job_directory) {
-  ReportData data{.name = std::filesystem::canonical(job_directory).filename()};
+bool more_replicas_pay(const ReportData& data) {
+  if (!data.scaling || data.timeline.launches.empty()) return true;
+  return data.scaling->allocations.at(data.scaling->last_paying).allocation.num_replicas >
+         data.timeline.launches.back().history.replicas;
+}
+
+ReportData gather_report(const std::filesystem::path& directory) {
+  ReportData data;
   try {
-    data.launches = read_history(job_directory, data.notes);
+    data.timeline = make_timeline(read_history(directory, data.notes), data.notes);
+    find_state(directory, data);
   } catch (const Error& error) {
     data.notes.emplace_back(error.what());
+    data.state = "last seen";
   }
-  data.time = account_for_time(data.launches);
-  for (const TimeShare& share : data.time) data.total_seconds += share.seconds;
-  if (!data.launches.empty()) {
-    for (const Point& point : data.launches.back().points) {
+  if (!data.timeline.launches.empty()) {
+    data.step = data.timeline.launches.back().last_step();
+    for (const Point& point : data.timeline.launches.back().history.points) {
       if (point.straggler) data.straggler = point.straggler;
     }
   }
-  data.record = latest_record(job_directory, data.notes);
+  data.record = latest_record(directory, data.notes);
   try {
     if (data.record && !data.record->profile.empty()) predict(data);
   } catch (const Error& error) {
     data.notes.push_back(fmt::format("no prediction: {}", error.what()));
   }
+  data.time = account_for_time(data.timeline, more_replicas_pay(data));
   return data;
 }
 
+// The shortest end of its path that no other has.
+std::string name_among(const std::filesystem::path& path,
+                       const std::vector<std::filesystem::path>& all) {
+  std::string name = path.filename();
+  const auto is_alike = [&](const std::filesystem::path& other) {
+    return other != path && other.string().ends_with('/' + name);
+  };
+  for (auto rest = path.parent_path(); std::ranges::any_of(all, is_alike);
+       rest = rest.parent_path()) {
+    name = rest.filename() / name;
+    if (!rest.has_relative_path()) return path;
+  }
+  return name;
+}
+
+}  // namespace
+
+std::vector<ReportData> gather_reports(const std::vector<std::filesystem::path>& job_directories) {
+  std::vector<std::filesystem::path> paths;
+  for (const std::filesystem::path& directory : job_directories) {
+    paths.push_back(std::filesystem::canonical(directory));
+  }
+  std::vector<ReportData> runs;
+  for (const std::filesystem::path& path : paths) {
+    runs.push_back(gather_report(path));
+    runs.back().name = name_among(path, paths);
+  }
+  return runs;
+}
+
 std::string describe_bottleneck(const ReportData& data) {
-  const bool stepped = std::ranges::any_of(data.launches, [](const LaunchHistory& launch) {
-    return !launch.points.empty() && launch.points.back().step > launch.step;
+  const bool stepped = std::ranges::any_of(data.timeline.launches, [](const auto& launch) {
+    return launch.last_step() > launch.history.step;
   });
-  if (!stepped || !(data.total_seconds > 0)) {
+  if (!stepped || !(data.timeline.total_seconds() > 0)) {
     return "No step has been recorded yet, so there is no bottleneck to name.";
   }
   const TimeShare& largest = *std::ranges::max_element(data.time, {}, &TimeShare::seconds);
   std::string text = fmt::format("The bottleneck is {}, at {:.0f}% of the time: {}.", largest.label,
-                                 100 * largest.seconds / data.total_seconds, largest.advice);
+                                 largest.percent, largest.advice);
   // A pause says nothing of why the steps are slow.
   if (largest.kind == Kind::kRestart) {
     const TimeShare& running = *std::ranges::max_element(data.time, {}, [](const TimeShare& share) {

@@ -7,27 +7,18 @@
 
 #include "limber/fit/fit.hpp"
 #include "limber/fit/goodput.hpp"
-#include "limber/metrics/internal/history.hpp"
 #include "limber/runtime/internal/job_record.hpp"
+#include "timeline.hpp"
 
 namespace limber::cli {
-
-/// One use of the job's time, as rank 0 saw it.
-struct TimeShare {
-  enum class Kind { kStep, kBetweenSteps, kRestart };
-
-  std::string label;
-  std::string advice;  ///< For when it is the largest.
-  Kind kind = Kind::kStep;
-  double seconds = 0;
-};
 
 /// All that the report shows. Any part may be missing from a young or damaged job.
 struct ReportData {
   std::string name;
-  std::vector<LaunchHistory> launches;
+  std::string state;      ///< As `limber status` has it; empty if no job has run.
+  std::int64_t step = 0;  ///< Where the curves end.
+  Timeline timeline;
   std::vector<TimeShare> time;
-  double total_seconds = 0;
   std::optional<int> straggler;  ///< In the latest launch.
   std::optional<JobRecord> record;
   std::optional<FitResult> fit;
@@ -36,12 +27,9 @@ struct ReportData {
   std::vector<std::string> notes;
 };
 
-/// Changes nothing, and works while the job runs.
-ReportData gather_report(const std::filesystem::path& job_directory);
+/// Changes nothing, and works while the jobs run. Each is named by as much of its path as it takes.
+std::vector<ReportData> gather_reports(const std::vector<std::filesystem::path>& job_directories);
 
 std::string describe_bottleneck(const ReportData& data);
-
-/// When a launch was last heard from.
-double end_of(const LaunchHistory& launch);
 
 }  // namespace limber::cli
