@@ -33,13 +33,16 @@ void train_and_report(limber::Job& job, const Arguments& args, const Images& tra
                                                : job.epochs(args.epochs)) {
     const auto began = Clock::now();
     for (auto& step : train) {
-      model.backward(step.batch(), grads.span());  // the gradient of this micro-batch's mean loss
+      // The gradient of this micro-batch's mean loss, and a curve of that loss.
+      job.scalar("loss", model.backward(step.batch(), grads.span()));
       if (step.reduce(grads)) {
         sgd.update(grads.span(), 0.005 * (1 - job.fraction_done()) * step.lr_factor());
       }
     }
     training += Clock::now() - began;
-    job.log("epoch {}: accuracy {:.4f}, batch size {}", epoch, accuracy(), train.batch_size());
+    const double share = accuracy();
+    job.scalar("test accuracy", share);
+    job.log("epoch {}: accuracy {:.4f}, batch size {}", epoch, share, train.batch_size());
   }
 
   job.log(R"({{"steps": {}, "samples": {}, "accuracy": {}, "test_samples": {}, "batch_size": {}, )"

@@ -78,14 +78,16 @@ void Mlp::forward(const Batch& batch) {
   logits.colwise() += layers.b2;
 }
 
-void Mlp::backward(const Batch& batch, std::span<float> gradient) {
+float Mlp::backward(const Batch& batch, std::span<float> gradient) {
   forward(batch);
   Matrix error = columns(logits_, kClasses, batch);
+  float loss = 0;
   for (Eigen::Index i = 0; i < error.cols(); ++i) {
     auto scores = error.col(i).array();
     // The floor keeps the probabilities out of the slow subnormal range.
     scores = (scores - scores.maxCoeff()).max(-40).exp();
     scores /= scores.sum();
+    loss -= std::log(scores[batch.labels[i]]);
     scores[batch.labels[i]] -= 1;
   }
   error /= static_cast<float>(error.cols());
@@ -101,6 +103,7 @@ void Mlp::backward(const Batch& batch, std::span<float> gradient) {
   slopes.b2 = error.rowwise().sum();
   slopes.w1.noalias() = hidden_error * inputs_of(batch).transpose();
   slopes.b1 = hidden_error.rowwise().sum();
+  return loss / static_cast<float>(error.cols());
 }
 
 int Mlp::count_correct(const Batch& batch) {

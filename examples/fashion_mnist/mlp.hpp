@@ -17,8 +17,8 @@ class Mlp {
   [[nodiscard]] std::span<float> weights() { return weights_; }
   [[nodiscard]] std::uint64_t hash() const;
 
-  /// Overwrites `gradient` with that of the batch's mean loss.
-  void backward(const Batch& batch, std::span<float> gradient);
+  /// Overwrites `gradient` with that of the batch's mean loss, and returns that loss.
+  float backward(const Batch& batch, std::span<float> gradient);
   [[nodiscard]] int count_correct(const Batch& batch);
 
   template <class Archive>
