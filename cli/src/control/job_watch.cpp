@@ -110,7 +110,11 @@ std::optional<JobStatus> JobWatch::look() {
   std::optional<LaunchStatus> said = decode_launch_status(lease.status);
   if (!said) said = status_in_history(directory_, lease.generation);
   if (said) take_over(status, *said);
-  // Survivors may have saved a step of which rank 0 had not told yet.
+  // After its last pulse, rank 0 may have recorded a step, and its survivors saved one.
+  if (said && said->step && lease.holder == Holder::kGone) {
+    const std::optional<LaunchStatus> recorded = status_in_history(directory_, lease.generation);
+    if (recorded) status.step = std::max(status.step, recorded->step.value_or(0));
+  }
   if (status.last_save && status.last_save->generation == lease.generation) {
     status.step = std::max(status.step, status.last_save->step);
   }
