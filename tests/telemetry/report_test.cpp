@@ -150,11 +150,10 @@ TEST_F(Report, OpensWithTheLossAndLeavesOutUndoneStepsOnlyByStep) {
   EXPECT_EQ(text.find("<figure>"),
             text.find("<figure><figcaption><b>loss</b> <span class=muted>latest 2<"));
   EXPECT_THAT(chart_in(text, "by-step"), HasSubstr("end\">2</text>"));
-  EXPECT_THAT(chart_in(text, "by-step"), Not(HasSubstr("end\">80</text>")));
-  EXPECT_THAT(chart_in(text, "by-time"), HasSubstr("end\">80</text>"));
+  EXPECT_THAT(chart_in(text, "by-step"), Not(HasSubstr("end\">50</text>")));
+  EXPECT_THAT(chart_in(text, "by-time"), HasSubstr("end\">50</text>"));
   EXPECT_THAT(text, HasSubstr("It ran for 23 s; the 6 s of waiting"));
   EXPECT_THAT(text, HasSubstr("in all</td><td>29 s<"));
-  // Rounded one by one, they would make 100.0 only by chance.
   double percents = 0;
   for (std::size_t at = 0; (at = text.find("%</td><td class=bar>", at + 1)) != std::string::npos;) {
     percents += std::stod(text.substr(text.rfind('>', at) + 1));

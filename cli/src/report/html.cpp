@@ -23,7 +23,8 @@ h1 { font-size: 22px; margin: 0; }
 h2 { font-size: 16px; margin: 20px 0 8px; }
 p, ul { margin: 6px 0; }
 .muted { color: var(--muted); }
-#bottleneck { background: var(--panel); padding: 10px 14px; border-radius: 6px; font-size: 15px; }
+#bottleneck { background: var(--panel); margin-top: 14px; padding: 10px 14px; border-radius: 6px;
+  font-size: 15px; }
 .columns, .charts { display: grid; gap: 4px 32px; }
 .columns { grid-template-columns: repeat(auto-fit, minmax(min(440px, 100%), 1fr)); }
 .charts { grid-template-columns: repeat(auto-fit, minmax(min(300px, 100%), 1fr)); margin-bottom: 8px; }
@@ -58,6 +59,7 @@ tr.total { font-weight: 600; }
 td.run { text-align: left; padding-left: 0; }
 td.bar { width: 30%; }
 td.bar div { height: 10px; min-width: 1px; border-radius: 2px; }
+@media (max-width: 440px) { body { padding: 12px; } td.bar { width: 15%; } }
 </style>
 )";
 

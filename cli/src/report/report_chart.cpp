@@ -18,7 +18,7 @@ constexpr double kBottom = 168;
 constexpr double kNarrowestPlotPixels = 250;
 constexpr double kLetterPixels = 6.5;
 constexpr double kColumns = 500;
-constexpr double kLogarithmicSpan = 100;
+constexpr double kLogarithmicSpan = 10;
 // Keeps the arithmetic of an axis clear of overflow and underflow.
 constexpr double kLargest = 1e100;
 
@@ -34,6 +34,13 @@ struct Axis {
 
   [[nodiscard]] std::vector<double> ticks() const {
     std::vector<double> values;
+    if (logarithmic && high - low < 2.5) {
+      for (double power = std::floor(low); power < high; ++power) {
+        for (const double digit : {1, 2, 5}) values.push_back(digit * std::pow(10, power));
+      }
+      std::erase_if(values, [&](double value) { return share(value) < 0 || share(value) > 1; });
+      return values;
+    }
     for (double i = std::ceil(low / tick); i * tick <= high + tick / 1e3; ++i) {
       values.push_back(logarithmic ? std::pow(10, i * tick) : i * tick + 0.0);  // never -0
     }

@@ -25,7 +25,7 @@ struct Chart {
   double x_max = 0;      ///< The axis starts at 0.
   bool whole_x = false;  ///< It counts something.
   bool from_zero = true;
-  bool may_be_logarithmic = false;  ///< If the values are positive, and span a hundredfold.
+  bool may_be_logarithmic = false;  ///< If the values are positive, and differ tenfold.
   std::vector<Line> lines;
   std::vector<Launch> launches;
 };
