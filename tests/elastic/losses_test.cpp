@@ -98,6 +98,20 @@ TEST_F(Elastic, LosesNothingToSignalsThatComeOneByOne) {
   EXPECT_THAT(process(2).out(), testing::EndsWith(fmt::format("at step {}\n", *saved_step())));
 }
 
+TEST_F(Elastic, SavesWhenTheLastToStayIsToldToLeaveDuringTheVote) {
+  once_at(Place::kEpochStart, 1, 0,
+          [&] { write_file(scratch / "pid", std::to_string(::getpid())); });
+  once_at(Place::kBackward, 0, 5, [] { std::raise(SIGTERM); });
+  once_at(Place::kUpdate, 0, 5, [&] {
+    // Nothing shows that the other has voted. Should it be late, both simply stop together.
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    ::kill(std::stoi(read_file(scratch / "pid")), SIGTERM);
+  });
+  launch(2, 1, 2);
+  for (Process& each : processes) EXPECT_EQ(each.wait(), exit_code::kStopped) << output();
+  EXPECT_EQ(saved_step(), 6) << output();
+}
+
 TEST_F(Elastic, SavesAndAsksForARestartWhenALossLeavesTooFew) {
   once_at(Place::kBackward, 0, 5, die);
   launch(2, 2, 2);

@@ -165,8 +165,8 @@ Vote StopPoints::cast() {
             .times = timer_.take_share_times(),
             .scalars = telemetry_.step_scalars().take_committed()};
   vote.fields.stop = process_.stop_requested || stop_agreed_ ? 1 : 0;
-  leaving_ = stop_signalled();
-  vote.fields.signalled = leaving_ ? 1 : 0;
+  voted_to_leave_ = stop_signalled();
+  vote.fields.signalled = voted_to_leave_ ? 1 : 0;
   if (job_.plane.rank() != 0) {
     vote.fields.checkpoint_step =
         std::exchange(process_.checkpoint_requested, std::nullopt).value_or(-1);
@@ -245,6 +245,7 @@ void StopPoints::judge_comings_and_goings(const Vote::Fields& agreed) {
   }
   const ElasticRoster& roster = process_.membership->roster();
   const int staying = job_.plane.size() - agreed.signalled;
+  leaving_ = voted_to_leave_;
   departure_agreed_ = agreed.signalled > 0;
   admission_agreed_ = agreed.joiners > 0 && staying < roster.max_replicas;
   const bool too_few = staying == 0 || staying + agreed.joiners < roster.min_replicas;

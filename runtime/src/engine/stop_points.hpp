@@ -116,7 +116,8 @@ class StopPoints final : VotePoller::Voter {
   Phase phase_ = Phase::kBetweenSteps;
   const std::int64_t first_step_ = job_.record.step;
   bool stop_agreed_ = false;
-  bool leaving_ = false;  // as this rank has last voted
+  bool voted_to_leave_ = false;
+  bool leaving_ = false;  // as the others have heard: the next vote may be cast before they act
   bool departure_agreed_ = false;
   bool admission_agreed_ = false;
   bool comparison_agreed_ = false;
