@@ -73,6 +73,7 @@ int merge(const Options& options) {
 
 int report(const Options& options) {
   std::vector<fs::path> directories;
+  directories.reserve(options.directories.size());
   for (const std::string& directory : options.directories) {
     directories.push_back(checked_directory(directory, "be a job's directory"));
   }

@@ -121,6 +121,7 @@ std::string name_among(const std::filesystem::path& path,
 
 std::vector<ReportData> gather_reports(const std::vector<std::filesystem::path>& job_directories) {
   std::vector<std::filesystem::path> paths;
+  paths.reserve(job_directories.size());
   for (const std::filesystem::path& directory : job_directories) {
     paths.push_back(std::filesystem::canonical(directory));
   }
