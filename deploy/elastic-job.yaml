@@ -1,6 +1,7 @@
 # The Fashion-MNIST example on 2 to 8 pods, which train on when one is lost or added. Needs what
 # indexed-job.yaml does, but for the token. To resize it, to no fewer than LIMBER_REPLICAS:
 #   kubectl patch job fashion-mnist -p '{"spec": {"completions": 6, "parallelism": 6}}'
+# Where pods are often preempted use training.yaml, since a Job replaces each later than the last.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -54,7 +55,12 @@ spec:
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
+        runAsUser: 1000
+        runAsGroup: 1000
         fsGroup: 1000
+        # Or each new pod would open the running job's secrets to the group.
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
       containers:
         - name: trainer
           image: limber-fashion-mnist
@@ -72,10 +78,17 @@ spec:
               value: "2"
             - name: LIMBER_ELASTIC_MAX_REPLICAS
               value: "8"
+            # OpenMP and LibTorch would start a thread for each of the node's cores.
+            - name: OMP_NUM_THREADS
+              valueFrom:
+                resourceFieldRef: {resource: requests.cpu}
           resources:
             requests:
               cpu: "1"
               memory: 512Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
           volumeMounts:
             - name: data
               mountPath: /data

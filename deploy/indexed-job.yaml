@@ -1,6 +1,9 @@
 # The Fashion-MNIST example on four pods. Needs Kubernetes 1.31, the image of deploy/Dockerfile,
 # a storage class that offers ReadWriteMany, and a token:
 #   kubectl create secret generic fashion-mnist --from-literal=token="$(openssl rand -hex 16)"
+# To resize it, wait for the old pods to save, and then apply the new size:
+#   kubectl delete job fashion-mnist --cascade=foreground
+# Where pods are often preempted use training.yaml, since a Job replaces each later than the last.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -67,7 +70,12 @@ spec:
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
+        runAsUser: 1000
+        runAsGroup: 1000
         fsGroup: 1000
+        # Or each new pod would open the running job's secrets to the group.
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
       containers:
         - name: trainer
           image: limber-fashion-mnist
@@ -87,10 +95,17 @@ spec:
                 secretKeyRef:
                   name: fashion-mnist
                   key: token
+            # OpenMP and LibTorch would start a thread for each of the node's cores.
+            - name: OMP_NUM_THREADS
+              valueFrom:
+                resourceFieldRef: {resource: requests.cpu}
           resources:
             requests:
               cpu: "1"
               memory: 512Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
           volumeMounts:
             - name: data
               mountPath: /data
