@@ -4,7 +4,7 @@
 #include <sys/stat.h>
 
 #include "limber/base/internal/check.hpp"
-#include "limber/base/internal/descriptor.hpp"
+#include "limber/base/internal/fresh_look.hpp"
 
 namespace limber {
 namespace {
@@ -12,8 +12,7 @@ namespace {
 class RealWritableFile final : public WritableFile {
  public:
   explicit RealWritableFile(std::string path)
-      : path_(std::move(path)),
-        file_(::open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
+      : path_(std::move(path)), file_(open_afresh(path_, O_WRONLY | O_CREAT | O_EXCL)) {
     if (!file_) fail("create ");
   }
 
@@ -43,7 +42,7 @@ class RealReadableFile final : public ReadableFile {
  public:
   // Without O_NONBLOCK, opening a FIFO would wait for a writer.
   explicit RealReadableFile(std::string path)
-      : path_(std::move(path)), file_(::open(path_.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC)) {
+      : path_(std::move(path)), file_(open_afresh(path_, O_RDONLY | O_NONBLOCK)) {
     struct stat status{};
     if (!file_ || ::fstat(file_.get(), &status) != 0) throw_system_error("open " + path_);
     if (!S_ISREG(status.st_mode)) throw Error(path_ + " is not a regular file");
@@ -67,6 +66,18 @@ class RealReadableFile final : public ReadableFile {
   std::uint64_t size_ = 0;
 };
 
+std::vector<std::string> list_once(const std::filesystem::path& path) {
+  refresh_folder(path);
+  std::vector<std::string> names;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(path, error);
+       !error && entry != std::filesystem::directory_iterator(); entry.increment(error)) {
+    names.push_back(entry->path().filename());
+  }
+  if (error && error.value() != ENOENT) throw_system_error("list " + path.string(), error.value());
+  return names;
+}
+
 class RealFileSystem final : public FileSystem {
  public:
   std::unique_ptr<WritableFile> create(const Path& path) override {
@@ -78,6 +89,7 @@ class RealFileSystem final : public FileSystem {
   }
 
   void create_directory(const Path& path) override {
+    refresh_name(path);
     if (::mkdir(path.c_str(), 0777) != 0 && errno != EEXIST) {
       throw_system_error("create " + path.string());
     }
@@ -92,30 +104,28 @@ class RealFileSystem final : public FileSystem {
   }
 
   bool rename(const Path& from, const Path& to) override {
-    if (::rename(from.c_str(), to.c_str()) == 0) return true;
-    const int code = errno;
+    const int code = rename_afresh(from, to);
+    if (code == 0) return true;
     if (code == ENOTEMPTY || code == EEXIST) return false;
     throw_system_error(fmt::format("rename {} to {}", from.string(), to.string()), code);
   }
 
-  void discard(const Path& path) override {
-    std::error_code ignored;
-    std::filesystem::remove_all(path, ignored);
+  // Goes on past what it cannot remove, as NFS keeps a file that is open on this host.
+  void discard(const Path& path) override {  // NOLINT(misc-no-recursion)
+    if (::unlink(path.c_str()) == 0 || errno != EISDIR) return;
+    try {
+      for (const std::string& name : list(path)) discard(path / name);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it may be empty all the same
+    }
+    ::rmdir(path.c_str());
   }
 
   std::vector<std::string> list(const Path& path) override {
-    std::vector<std::string> names;
-    std::error_code error;
-    for (std::filesystem::directory_iterator entry(path, error);
-         !error && entry != std::filesystem::directory_iterator(); entry.increment(error)) {
-      names.push_back(entry->path().filename());
-    }
-    if (error && error.value() != ENOENT)
-      throw_system_error("list " + path.string(), error.value());
-    return names;
+    return retry_while_stale([&] { return list_once(path); });
   }
 
   bool exists(const Path& path) override {
+    refresh_name(path);
     struct stat status{};
     if (::lstat(path.c_str(), &status) == 0) return true;
     if (errno == ENOENT || errno == ENOTDIR || errno == ESTALE) return false;

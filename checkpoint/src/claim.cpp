@@ -7,15 +7,14 @@ constexpr const char* kLockFile = "holder.lock";
 
 }  // namespace
 
-std::optional<FileLock> try_claim(const Path& folder,
-                                  const std::function<void(const Path&)>& furnish) {
+std::optional<FileLock> try_claim(const Path& folder, const Furnisher& furnish) {
   FileSystem& files = FileSystem::real();
   const Path draft = folder.parent_path() / unique_name("claim");
   files.create_directory(draft);
   try {
     auto lock = lock_folder(draft);
-    if (furnish) furnish(draft);
-    if (files.rename(draft, folder)) return lock;
+    if (lock && furnish) furnish(draft, *lock);
+    if (lock && files.rename(draft, folder)) return lock;
   } catch (...) {
     files.discard(draft);
     throw;

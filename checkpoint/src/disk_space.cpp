@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "claim.hpp"
+#include "gate.hpp"
 #include "health.hpp"
 #include "layout.hpp"
 #include "limber/base/internal/files.hpp"
@@ -12,9 +13,9 @@
 namespace limber {
 namespace {
 
+using checkpoint::kTrashPrefix;
 using checkpoint::Path;
 
-constexpr std::string_view kTrashPrefix = ".trash";
 /// For the leases, the rendezvous and the first metrics.
 constexpr std::size_t kLaunchBytes = std::size_t{64} << 10;
 
@@ -22,6 +23,7 @@ constexpr std::size_t kLaunchBytes = std::size_t{64} << 10;
 bool remove_via(FileSystem& files, const Path& path, const Path& trash_folder) {
   const Path trash = trash_folder / checkpoint::unique_name(kTrashPrefix);
   try {
+    checkpoint::close_gate_in(path);
     if (!files.rename(path, trash)) return false;
   } catch (const Error&) {
     return false;
@@ -38,6 +40,9 @@ std::vector<Path> list_leftovers(FileSystem& files, const Path& job_directory) {
   }
   for (const std::uint64_t generation : checkpoint::list_generations(files, job_directory)) {
     const Path folder = checkpoint::generation_folder(job_directory, generation);
+    for (const std::string& name : files.list(checkpoint::gate_in(folder))) {
+      leftovers.push_back(checkpoint::gate_in(folder) / name);
+    }
     for (const std::string& name : files.list(folder)) {
       const bool killed_save = name.starts_with(checkpoint::kWorkspacePrefix) &&
                                checkpoint::claim_state(folder / name) != FileLock::State::kHeld;
@@ -85,10 +90,11 @@ std::vector<Path> list_dispensable(FileSystem& files, const RoomRequest& request
 bool free_some_space(FileSystem& files, const RoomRequest& request, const Logger& logger) {
   const Path& job = request.job_directory;
   const bool leased = request.generation > 0;
+  // A folder that exists already, since there may be no room for another. Only a lease has a gate.
+  Path own = checkpoint::generation_folder(job, request.generation);
+  if (files.exists(checkpoint::gate_in(own))) own = checkpoint::gate_in(own);
   if (leased) checkpoint::require_current(files, job, request.generation);
-  // A folder that exists already, since there may be no room for another.
   const auto remove = [&](const Path& path) {
-    const Path own = checkpoint::generation_folder(job, request.generation);
     return remove_via(files, path, leased ? own : path.parent_path());
   };
   if (std::ranges::count_if(list_leftovers(files, job), remove) > 0) return true;

@@ -5,6 +5,7 @@
 #include "folder.hpp"
 #include "layout.hpp"
 #include "limber/base/internal/check.hpp"
+#include "limber/base/internal/fresh_look.hpp"
 
 namespace limber {
 namespace {
@@ -63,10 +64,11 @@ void require_outside_checkpoints(std::string_view field, const Path& path) {
 
 JobDirectory::JobDirectory(const Path& path)
     : given_path_(fs::absolute(path)),
-      handle_(std::make_shared<Descriptor>(::open(path.c_str(), O_PATH | O_CLOEXEC))) {}
+      handle_(std::make_shared<Descriptor>(open_afresh(path, O_PATH))) {}
 
 Path JobDirectory::find() const {
   if (!*handle_) return given_path_;
+  refresh_name(given_path_);
   const Path link = fmt::format("/proc/self/fd/{}", handle_->get());
   std::error_code error;
   if (fs::equivalent(given_path_, link, error)) return given_path_;

@@ -23,13 +23,14 @@ struct CheckpointId {
 Path checkpoints_folder(const Path& job_directory);
 Path lease_folder(const Path& job_directory);
 
-/// Everything that a generation publishes or prunes is renamed out of or into this folder. A
-/// successor moves the folder away, after which the kernel itself refuses those renames.
+/// Holds all that belongs to a generation, its gates included. A successor moves it away.
 Path generation_folder(const Path& job_directory, std::uint64_t generation);
 
 /// In a generation's folder: its saves that are under way, and the earlier generations' folders.
 inline constexpr std::string_view kWorkspacePrefix = "save";
 inline constexpr std::string_view kRetiredFolder = "retired";
+/// Begins the name of whatever is on its way to being deleted.
+inline constexpr std::string_view kTrashPrefix = ".trash";
 
 /// Exists once the generation's ranks have lost a peer and are saving before they exit.
 Path rescue_folder(const Path& job_directory, std::uint64_t generation);

@@ -7,105 +7,37 @@
 #include <thread>
 
 #include "claim.hpp"
+#include "gate.hpp"
 #include "layout.hpp"
 #include "lease_pulse.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/base/internal/files.hpp"
 #include "limber/checkpoint/internal/disk_space.hpp"
+#include "presence.hpp"
 #include "read_retry.hpp"
 #include "stop_order.hpp"
+#include "succession.hpp"
 
 namespace limber {
 namespace {
 
+using checkpoint::kBriefSilence;
 using checkpoint::kMembersFile;
+using checkpoint::kPollInterval;
 using checkpoint::kRenewalInterval;
 using checkpoint::kRetiredFolder;
 using checkpoint::kTimeToBeat;
 using checkpoint::LeasePulse;
 using checkpoint::Path;
 
-constexpr auto kPollInterval = std::chrono::milliseconds(2);
-/// Enough silence to believe other evidence that a launch is over.
-constexpr Seconds kBriefSilence{1};
+/// Members are many, so they spare a shared file system. Two of these fit in a brief silence.
+constexpr auto kMemberInterval = 3 * kRenewalInterval;
 
 /// Tells apart two launches that have one generation, because the directory was deleted between.
 constexpr const char* kIdentityFile = "identity";
 
-/// How long a launch must have been watched, without a sign of life, before it is succeeded.
-Seconds required_wait(const Path& job_directory, std::uint64_t generation, const LeasePulse& pulse,
-                      Seconds timeout) {
-  const Path folder = checkpoint::generation_folder(job_directory, generation);
-  if (!pulse.released() && checkpoint::claim_state(folder) != FileLock::State::kFree)
-    return timeout;
-
-  const Seconds brief = std::min(timeout, kBriefSilence);
-  if (FileLock::probe(folder / kMembersFile, FileLock::Mode::kExclusive) ==
-      FileLock::State::kHeld) {
-    const Path rescued = checkpoint::rescued_step_file(job_directory, generation);
-    return FileSystem::real().exists(rescued) ? brief : timeout;
-  }
-  // Some mounts keep locks to one host, so a free lock says little about a holder elsewhere.
-  return pulse.from_another_host() && !pulse.released() ? brief : Seconds(0);
-}
-
-void await_end_of(const Path& job_directory, std::uint64_t generation, Seconds timeout,
-                  const Logger& logger, const std::function<bool()>& cancelled) {
-  const Path folder = checkpoint::generation_folder(job_directory, generation);
-  LeasePulse last_pulse = LeasePulse::read(folder);
-  int beats = 0;
-  const auto start = Clock::now();
-  bool announced = false;
-  while (true) {
-    const LeasePulse pulse = LeasePulse::read(folder);
-    const Seconds wait = required_wait(job_directory, generation, pulse, timeout);
-    if (wait == Seconds(0)) return;
-    if (pulse.beats_after(last_pulse)) ++beats;
-    last_pulse = pulse;
-    // One beat may be the last of a holder that is being killed.
-    if (beats >= 2 &&
-        !FileSystem::real().exists(checkpoint::rescue_folder(job_directory, generation))) {
-      throw UsageError(
-          fmt::format("{} is in use by a running job ({}); stop that job or choose "
-                      "another directory",
-                      job_directory.string(), pulse.holder()));
-    }
-    const Seconds waited = Clock::now() - start;
-    // However short the timeout, a live holder gets the time to beat.
-    if (waited >= std::max<Seconds>(wait, kTimeToBeat)) {
-      logger.warn("taking {} over from generation {} ({}), which has not ended after {:.1f} s",
-                  job_directory.string(), generation, pulse.holder(), waited.count());
-      return;
-    }
-    if (waited > kBriefSilence && !std::exchange(announced, true)) {
-      logger.info("waiting up to {} s for the last launch in {} to end", timeout.count(),
-                  job_directory.string());
-    }
-    if (cancelled && cancelled()) {
-      throw Error(fmt::format("stopped while waiting for {}", job_directory.string()));
-    }
-    std::this_thread::sleep_for(kPollInterval);
-  }
-}
-
 std::optional<std::string> read_identity(const Path& folder) {
   return checkpoint::retry_read([&] { return read_small_file(folder / kIdentityFile); });
-}
-
-/// The fence: from here on, no rename of an earlier generation can succeed.
-void retire_earlier_generations(const Path& job_directory, std::uint64_t generation) {
-  FileSystem& files = FileSystem::real();
-  const Path retired = checkpoint::generation_folder(job_directory, generation) / kRetiredFolder;
-  files.create_directory(retired);
-  for (const std::uint64_t earlier : checkpoint::list_generations(files, job_directory)) {
-    if (earlier >= generation) continue;
-    const Path folder = checkpoint::generation_folder(job_directory, earlier);
-    try {
-      std::ignore = files.rename(folder, retired / checkpoint::unique_name("generation"));
-    } catch (const Error&) {
-      if (files.exists(folder)) throw;
-    }
-  }
 }
 
 }  // namespace
@@ -123,8 +55,15 @@ class Lease::Keeper {
         lock_(std::move(lock)),
         role_(role),
         origin_(origin),
-        hooks_(std::move(hooks)),
-        thread_([this] { keep(); }) {}
+        hooks_(std::move(hooks)) {
+    if (role == Role::kMember) {
+      presence_.emplace(folder_, lock_);
+    } else {
+      // What a killed launch left may be large, so neither the start nor the pulse waits for this.
+      sweeper_ = std::jthread([this] { FileSystem::real().discard(folder_ / kRetiredFolder); });
+    }
+    thread_ = std::thread([this] { keep(); });
+  }
 
   ~Keeper() {
     {
@@ -154,10 +93,7 @@ class Lease::Keeper {
   }
 
   void keep() {
-    // What a killed launch left may be large, so acquire() does not wait for its removal.
-    if (role_ == Role::kHolder) FileSystem::real().discard(folder_ / kRetiredFolder);
-    // Members are many and only read, so they spare a shared file system.
-    const auto interval = role_ == Role::kHolder ? kRenewalInterval : 5 * kRenewalInterval;
+    const auto interval = role_ == Role::kHolder ? kRenewalInterval : kMemberInterval;
     std::unique_lock lock(mutex_);
     for (std::uint64_t beat = 1; !wake_.wait_for(lock, interval, [this] { return ending_; });
          ++beat) {
@@ -167,6 +103,12 @@ class Lease::Keeper {
   }
 
   void renew(std::string_view beat) {
+    if (presence_) {
+      // A holder that beats watches the directory for all, and nobody asks after its members.
+      const LeasePulse earlier = std::exchange(holder_pulse_, LeasePulse::read(folder_));
+      if (holder_pulse_.beats_after(earlier)) return;
+      presence_->beat();
+    }
     try {
       misplaced_ = !directory_.in_place();
       const Path directory = directory_.locate();
@@ -176,7 +118,7 @@ class Lease::Keeper {
       } else if (role_ == Role::kHolder) {
         const Path folder = checkpoint::generation_folder(directory, generation_);
         if (checkpoint::has_stop_order(folder)) hooks_.on_stop_order();
-        LeasePulse::write(folder, beat, origin_, hooks_.status());
+        LeasePulse::write(folder, lock_, beat, origin_, hooks_.status());
       }
     } catch (const Error&) {
       return;  // The disk may recover by the next renewal; if not, the next save reports it.
@@ -191,11 +133,14 @@ class Lease::Keeper {
   const Role role_;
   const std::uint64_t origin_;
   const LeaseHooks hooks_;
+  std::optional<checkpoint::Presence> presence_;
+  LeasePulse holder_pulse_;
   std::atomic<bool> lost_ = false;
   std::atomic<bool> misplaced_ = false;
   std::mutex mutex_;
   std::condition_variable wake_;
   bool ending_ = false;
+  std::jthread sweeper_;
   std::thread thread_;
 };
 
@@ -209,7 +154,7 @@ Lease Lease::acquire(const Path& job_directory, Seconds timeout, const Logger& l
   constexpr int kMaxRounds = 100;
   for (int round = 0; round < kMaxRounds; ++round) {
     const std::uint64_t previous = checkpoint::latest_generation(files, directory);
-    await_end_of(directory, previous, timeout, logger, cancelled);
+    checkpoint::await_end_of(directory, previous, timeout, logger, cancelled);
     make_room_to_start(directory, logger);
     files.create_directory(checkpoint::lease_folder(directory));
     if (auto lease = claim(directory, previous, /*same_launch=*/false, {}, hooks))
@@ -231,8 +176,9 @@ std::optional<Lease> Lease::claim(const Path& job_directory, std::uint64_t previ
   const Path before = checkpoint::generation_folder(job_directory, previous);
   const std::uint64_t origin =
       same_launch ? LeasePulse::read(before).origin().value_or(next) : next;
-  const auto furnish = [&](const Path& folder) {
-    LeasePulse::write(folder, "0", origin, hooks.status());
+  const auto furnish = [&](const Path& folder, const FileLock& lock) {
+    FileSystem::real().create_directory(checkpoint::gate_in(folder));
+    LeasePulse::write(folder, lock, "0", origin, hooks.status());
     checkpoint::create_stop_order(folder, same_launch && checkpoint::has_stop_order(before));
     replace_file(folder / kIdentityFile, checkpoint::unique_name("launch"), {.durable = false});
     for (const auto& [name, text] : notes) {
@@ -244,7 +190,7 @@ std::optional<Lease> Lease::claim(const Path& job_directory, std::uint64_t previ
   if (!lock || checkpoint::latest_generation(FileSystem::real(), job_directory) != next) {
     return std::nullopt;
   }
-  retire_earlier_generations(job_directory, next);
+  checkpoint::retire_earlier_generations(job_directory, next);
   return Lease(std::make_unique<Keeper>(job_directory, next, std::move(*lock),
                                         Keeper::Role::kHolder, origin, hooks));
 }
@@ -252,7 +198,7 @@ std::optional<Lease> Lease::claim(const Path& job_directory, std::uint64_t previ
 Lease Lease::join(const Path& job_directory, std::uint64_t generation) {
   const Path directory = std::filesystem::absolute(job_directory);
   const Path members = checkpoint::generation_folder(directory, generation) / kMembersFile;
-  // A would-be successor's probe holds the lock for an instant, and NFS caches failed lookups.
+  // A would-be successor's probe holds the lock for an instant.
   const auto deadline = deadline_after(Seconds(60));
   while (true) {
     checkpoint::require_current(FileSystem::real(), directory, generation);
@@ -278,11 +224,19 @@ Lease Lease::join(const Path& job_directory, std::uint64_t generation) {
 std::optional<std::uint64_t> Lease::held_generation(const Path& job_directory) {
   const std::uint64_t generation = checkpoint::latest_generation(FileSystem::real(), job_directory);
   const Path folder = checkpoint::generation_folder(job_directory, generation);
-  if (LeasePulse::read(folder).released() ||
-      checkpoint::claim_state(folder) == FileLock::State::kFree) {
-    return std::nullopt;
+  const LeasePulse first = LeasePulse::read(folder);
+  if (first.released()) return std::nullopt;
+  if (checkpoint::claim_state(folder) != FileLock::State::kFree) return generation;
+  if (first.shares_locks()) return std::nullopt;
+  for (const auto deadline = deadline_after(kBriefSilence); Clock::now() < deadline;) {
+    std::this_thread::sleep_for(5 * kPollInterval);
+    const LeasePulse pulse = LeasePulse::read(folder);
+    if (pulse.beats_after(first)) return generation;
+    if (pulse.released()) break;
   }
-  return generation;
+  const bool succeeded =
+      checkpoint::latest_generation(FileSystem::real(), job_directory) != generation;
+  return succeeded ? held_generation(job_directory) : std::nullopt;
 }
 
 bool Lease::is_renewed(const Path& job_directory) {

@@ -9,8 +9,8 @@
 
 #include "limber/base/internal/boot_id.hpp"
 #include "limber/base/internal/check.hpp"
-#include "limber/base/internal/descriptor.hpp"
 #include "limber/base/internal/files.hpp"
+#include "limber/base/internal/fresh_look.hpp"
 #include "limber/checkpoint/internal/checksum.hpp"
 
 namespace limber::checkpoint {
@@ -44,15 +44,14 @@ std::optional<Number> number_in(const std::string& text) {
 }  // namespace
 
 // Overwrites in place, which works on a full disk, and closes, which makes it visible over NFS.
-void LeasePulse::write(const Path& folder, std::string_view beat, std::uint64_t origin,
-                       std::string_view status) {
+void LeasePulse::write(const Path& folder, const FileLock& lock, std::string_view beat,
+                       std::uint64_t origin, std::string_view status) {
   const Path path = folder / kPulseFile;
-  const Descriptor file(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
-  struct stat about{};
-  if (!file || ::fstat(file.get(), &about) != 0) throw_system_error("open " + path.string());
+  const Descriptor file(open_afresh(path, O_WRONLY | O_CREAT));
+  if (!file) throw_system_error("open " + path.string());
   const std::string text = sealed(fmt::format(
       "{:20}\nprocess {} on {}\n{}\n{}\n{}\n{}\n{}\n", beat, ::getpid(), host_name(), boot_id(),
-      about.st_dev, Clock::now().time_since_epoch().count(), origin, status));
+      lock.scope(), Clock::now().time_since_epoch().count(), origin, status));
   if (::write(file.get(), text.data(), text.size()) < 0) {
     throw_system_error("write " + path.string());
   }
@@ -63,6 +62,7 @@ LeasePulse LeasePulse::read(const Path& folder) {
   // A read that overlaps a write may get a part of each.
   for (int reads = 0; reads < kMaxReads; ++reads) {
     LeasePulse pulse;
+    pulse.folder_ = folder;
     try {
       pulse.text_ = read_small_file(path, kMaxPulseBytes).value_or("");
     } catch (const Error&) {
@@ -70,7 +70,6 @@ LeasePulse LeasePulse::read(const Path& folder) {
     }
     if (pulse.text_.size() >= kBodyBytes && pulse.text_ != sealed(pulse.text_)) continue;
     if (struct stat about{}; ::stat(path.c_str(), &about) == 0) {
-      pulse.device_ = about.st_dev;
       pulse.written_ += std::chrono::seconds(about.st_mtim.tv_sec) +
                         std::chrono::microseconds(about.st_mtim.tv_nsec / 1000);
     }
@@ -102,7 +101,7 @@ bool LeasePulse::from_another_host() const {
 
 bool LeasePulse::shares_locks() const {
   if (line(kBoot).empty()) return !from_another_host();
-  return line(kBoot) == boot_id() && number_in<std::uint64_t>(line(kDevice)) == device_;
+  return line(kLockScope) == FileLock::scope_at(folder_);
 }
 
 std::optional<Seconds> LeasePulse::steady_age() const {

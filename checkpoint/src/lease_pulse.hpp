@@ -6,13 +6,17 @@
 #include <string_view>
 
 #include "layout.hpp"
+#include "limber/base/internal/file_lock.hpp"
 #include "limber/base/internal/time.hpp"
 
 namespace limber::checkpoint {
 
 inline constexpr auto kRenewalInterval = std::chrono::milliseconds(100);
+inline constexpr auto kPollInterval = std::chrono::milliseconds(2);
 /// However busy its machine, a live holder beats within this.
 inline constexpr auto kTimeToBeat = 5 * kRenewalInterval;
+/// Enough silence to believe other evidence that a process has ended.
+inline constexpr Seconds kBriefSilence{1};
 /// In a generation's folder. Every rank but the holder has a shared lock on it.
 inline constexpr const char* kMembersFile = "members.lock";
 
@@ -23,8 +27,8 @@ class LeasePulse {
   static constexpr std::string_view kReleased = "released";
 
   /// `origin` is the generation in which the holder's launch began, and `status` is one short line.
-  static void write(const Path& folder, std::string_view beat, std::uint64_t origin,
-                    std::string_view status);
+  static void write(const Path& folder, const FileLock& lock, std::string_view beat,
+                    std::uint64_t origin, std::string_view status);
   /// A missing or damaged pulse is a silent one, since it must not block relaunches.
   static LeasePulse read(const Path& folder);
 
@@ -33,7 +37,6 @@ class LeasePulse {
   [[nodiscard]] bool beats_after(const LeasePulse& earlier) const;
   /// Such as "process 7 on node3".
   [[nodiscard]] std::string holder() const;
-  [[nodiscard]] bool from_another_host() const;
   /// Whether this process is sure to see the holder's locks, which some mounts keep to themselves.
   [[nodiscard]] bool shares_locks() const;
 
@@ -47,12 +50,13 @@ class LeasePulse {
   [[nodiscard]] std::string status() const;
 
  private:
-  enum Line { kBeat, kHolder, kBoot, kDevice, kSteadyTime, kOrigin, kStatus };
+  enum Line { kBeat, kHolder, kBoot, kLockScope, kSteadyTime, kOrigin, kStatus };
 
   [[nodiscard]] std::string line(Line which) const;
+  [[nodiscard]] bool from_another_host() const;
 
   std::string text_;
-  std::uint64_t device_ = 0;
+  Path folder_;
   std::chrono::system_clock::time_point written_;
 };
 

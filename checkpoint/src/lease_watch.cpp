@@ -6,16 +6,17 @@
 #include "claim.hpp"
 #include "lease_pulse.hpp"
 #include "limber/base/error.hpp"
+#include "presence.hpp"
 #include "stop_order.hpp"
 
 namespace limber {
 namespace {
 
+using checkpoint::kPollInterval;
 using checkpoint::LeasePulse;
 using checkpoint::Path;
 using Holder = LeaseView::Holder;
 
-constexpr auto kPollInterval = std::chrono::milliseconds(2);
 /// Clocks that differ by less than this agree.
 constexpr Seconds kClockTolerance{1};
 
@@ -31,14 +32,13 @@ std::optional<Seconds> certain_age(const LeasePulse& pulse) {
   return near(wall_age(pulse), {}) ? std::optional(wall_age(pulse)) : std::nullopt;
 }
 
-bool has_members(const Path& folder) {
-  const auto locked = [&] {
-    return FileLock::probe(folder / checkpoint::kMembersFile, FileLock::Mode::kExclusive) ==
-           FileLock::State::kHeld;
+FileLock::State members_lock(const Path& folder) {
+  const auto probe = [&] {
+    return FileLock::probe(folder / checkpoint::kMembersFile, FileLock::Mode::kExclusive);
   };
-  if (!locked()) return false;
+  if (const FileLock::State state = probe(); state != FileLock::State::kHeld) return state;
   std::this_thread::sleep_for(kPollInterval);  // It may have been another watcher's probe.
-  return locked();
+  return probe();
 }
 
 }  // namespace
@@ -56,6 +56,7 @@ struct LeaseWatch::Vigil {
   }
 
   std::uint64_t generation = 0;
+  checkpoint::PresenceWatch members;
   LeasePulse pulse;
   Clock::time_point since = Clock::now();  // the last beat, or else the first glance
   bool was_locked = false;
@@ -80,10 +81,11 @@ LeaseView LeaseWatch::look() {
 
 // Nothing while there is doubt.
 std::optional<LeaseView> LeaseWatch::glance(std::uint64_t generation) {
-  if (!vigil_ || vigil_->generation != generation) {
-    vigil_ = std::make_unique<Vigil>(Vigil{.generation = generation});
-  }
   const Path folder = checkpoint::generation_folder(directory_, generation);
+  if (!vigil_ || vigil_->generation != generation) {
+    vigil_ = std::make_unique<Vigil>(
+        Vigil{.generation = generation, .members = checkpoint::PresenceWatch(folder)});
+  }
   // The lock comes first, since a holder that ends in good order gives it up last.
   const FileLock::State lock = checkpoint::claim_state(folder);
   vigil_->note(LeasePulse::read(folder), lock == FileLock::State::kHeld);
@@ -111,7 +113,10 @@ std::optional<LeaseView> LeaseWatch::glance(std::uint64_t generation) {
   } else {
     return std::nullopt;
   }
-  view.members_remain = view.holder != Holder::kExists && has_members(folder);
+  if (view.holder == Holder::kExists) return view;
+  const std::optional<bool> members_remain = vigil_->members.anyone(members_lock(folder));
+  if (!members_remain) return std::nullopt;
+  view.members_remain = *members_remain;
   return view;
 }
 

@@ -12,6 +12,7 @@
 #include "limber/base/internal/files.hpp"
 #include "limber/base/internal/system_error.hpp"
 #include "limber/checkpoint/internal/disk_space.hpp"
+#include "presence.hpp"
 
 namespace limber {
 namespace {
@@ -43,11 +44,13 @@ std::int64_t save_as_survivor(const Path& job_directory, std::uint64_t generatio
   for (int round = 0;; ++round) {
     const Path seat = rescue / std::to_string(round);
     std::optional<FileLock> elected;
+    std::optional<checkpoint::Presence> presence;
     try {
       checkpoint::create_generation_folder(files, job_directory, generation);
       files.create_directory(rescue);
       if (const auto step = read_step(step_file)) return *step;
-      elected = checkpoint::try_claim(seat);
+      elected = checkpoint::try_claim(
+          seat, [&](const Path& draft, const FileLock& lock) { presence.emplace(draft, lock); });
     } catch (const Error& error) {
       checkpoint::require_current(files, job_directory, generation);
       if (!is_out_of_space(error) || !free_some_space(files, {job_directory, generation}, logger))
@@ -56,7 +59,9 @@ std::int64_t save_as_survivor(const Path& job_directory, std::uint64_t generatio
       continue;
     }
 
-    if (elected) {
+    if (elected && presence) {
+      presence->follow(seat);
+      const std::jthread beating = presence->keep_beating();
       const std::int64_t step = save();
       try {
         replace_file(step_file, std::to_string(step), {.durable = false});
@@ -67,7 +72,8 @@ std::int64_t save_as_survivor(const Path& job_directory, std::uint64_t generatio
     }
 
     const auto start = Clock::now();
-    while (checkpoint::claim_state(seat) != FileLock::State::kFree && !read_step(step_file) &&
+    checkpoint::PresenceWatch winner(seat);
+    while (winner.anyone(checkpoint::claim_state(seat)).value_or(true) && !read_step(step_file) &&
            !files.exists(rescue / std::to_string(round + 1))) {
       const Seconds waited = Clock::now() - start;
       if (waited > patience) {

@@ -3,8 +3,8 @@
 #include <fcntl.h>
 
 #include "limber/base/internal/check.hpp"
-#include "limber/base/internal/descriptor.hpp"
 #include "limber/base/internal/files.hpp"
+#include "limber/base/internal/fresh_look.hpp"
 
 namespace limber::checkpoint {
 namespace {
@@ -21,7 +21,7 @@ void create_stop_order(const Path& folder, bool given) {
 
 void give_stop_order(const Path& folder) {
   const Path path = folder / kOrderFile;
-  Descriptor file(::open(path.c_str(), O_WRONLY | O_CLOEXEC));
+  Descriptor file(open_afresh(path, O_WRONLY));
   if (file && ::write(file.get(), kStop.data(), kStop.size()) == std::ssize(kStop) &&
       ::close(file.release()) == 0) {
     return;

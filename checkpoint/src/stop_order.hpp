@@ -3,8 +3,7 @@
 #include "layout.hpp"
 
 // A file in a generation's folder, by which others tell its holder to stop. It is there from the
-// start and is overwritten in place, since NFS remembers that a name was missing, and a full disk
-// has no room for a new one.
+// start and is overwritten in place, since a full disk has no room for a new one.
 namespace limber::checkpoint {
 
 void create_stop_order(const Path& folder, bool given);

@@ -4,6 +4,7 @@
 
 #include "claim.hpp"
 #include "folder.hpp"
+#include "gate.hpp"
 #include "health.hpp"
 #include "layout.hpp"
 #include "limber/base/internal/check.hpp"
@@ -31,8 +32,8 @@ std::optional<FileLock> try_mark_in_use(const Path& workspace) {
 
 /// One save's private folder inside its generation's, removed with the object.
 ///
-/// It is created before the generation is checked, while a successor appears before it moves the
-/// earlier generations away. So either the check fails or the successor takes this folder too.
+/// Its gate is created before the generation is checked, while a successor appears before it closes
+/// the earlier generations' gates. So either the check fails or the successor closes this one too.
 class CheckpointStore::Workspace {
  public:
   Workspace(CheckpointStore& store, const Path& directory)
@@ -43,6 +44,7 @@ class CheckpointStore::Workspace {
     files_.create_directory(checkpoint::checkpoints_folder(directory));
     files_.create_directory(path_);
     try {
+      files_.create_directory(gate());
       checkpoint::require_current(files_, directory, store.options_.generation);
     } catch (const Error&) {
       files_.discard(path_);
@@ -57,7 +59,8 @@ class CheckpointStore::Workspace {
     files_.discard(path_);
   }
 
-  [[nodiscard]] const Path& path() const { return path_; }
+  [[nodiscard]] std::string name() const { return path_.filename(); }
+  [[nodiscard]] Path gate() const { return checkpoint::gate_in(path_); }
 
  private:
   FileSystem& files_;
@@ -76,11 +79,10 @@ void CheckpointStore::check_writable() {
     const Path directory = directory_.locate();
     try {
       const Workspace workspace(*this, directory);
-      const Path draft = workspace.path() / "probe";
+      const Path draft = workspace.gate() / "probe";
       files_->create(draft)->append("probe");
       // A save also needs to rename into checkpoints/, which another owner or mount would prevent.
-      const Path published =
-          checkpoint::checkpoints_folder(directory) / ("." + workspace.path().filename().string());
+      const Path published = checkpoint::checkpoints_folder(directory) / ("." + workspace.name());
       std::ignore = files_->rename(draft, published);
       files_->discard(published);
       return;
@@ -150,14 +152,14 @@ Path CheckpointStore::commit(const Path& directory, const Snapshot& snapshot,
       id.serial = std::max(id.serial, other.serial + 1);
     }
   }
-  const Path draft = workspace.path() / "draft";
+  const Path draft = workspace.gate() / "draft";
   checkpoint::write_folder(*files_, draft, snapshot, more);
   while (!files_->rename(draft, folder / id.name())) ++id.serial;
   files_->sync_directory(folder);
 
   Path saved = folder / id.name();
   try {
-    prune(saved, workspace.path(), snapshot.last_finite_step);
+    prune(saved, workspace.gate(), snapshot.last_finite_step);
   } catch (const Error& error) {
     checkpoint::require_current(*files_, directory, options_.generation);
     logger_.warn("old checkpoints were not pruned: {}", error.what());

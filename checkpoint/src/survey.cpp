@@ -8,6 +8,7 @@
 #include "health.hpp"
 #include "layout.hpp"
 #include "limber/base/internal/check.hpp"
+#include "limber/base/internal/fresh_look.hpp"
 #include "read_retry.hpp"
 
 namespace limber {
@@ -94,8 +95,7 @@ CheckpointSurvey survey_checkpoints(const Path& job_directory, const SurveyOptio
 
 CheckpointSurvey survey_job_or_checkpoint(const Path& path, const StateFilter& wanted) {
   FileSystem& files = FileSystem::real();
-  std::error_code unreachable;
-  if (!std::filesystem::is_directory(path, unreachable)) return {};
+  if (!is_folder(path)) return {};
   if (!checkpoint::has_checkpoint_files(files, path)) return survey_job(path, false, wanted, files);
   try {
     auto contents =

@@ -8,6 +8,7 @@
 
 #include "json_text.hpp"
 #include "limber/base/internal/file_system.hpp"
+#include "limber/base/internal/fresh_look.hpp"
 
 namespace limber {
 namespace {
@@ -49,6 +50,7 @@ void read_launches(const std::filesystem::path& path, std::vector<LaunchHistory>
                    std::vector<std::string>& notes, bool only_the_end = false) {
   std::error_code unreadable;
   std::ifstream file;
+  refresh_name(path);
   if (std::filesystem::is_regular_file(path, unreadable)) file.open(path);
   if (!file.is_open()) notes.push_back(fmt::format("{} cannot be read", path.string()));
   const std::size_t before = launches.size();

@@ -7,6 +7,7 @@
 #include "control/stop_job.hpp"
 #include "launcher/run_options.hpp"
 #include "limber/base/internal/check.hpp"
+#include "limber/base/internal/fresh_look.hpp"
 #include "limber/checkpoint/internal/job_directory.hpp"
 #include "limber/metrics/internal/wording.hpp"
 #include "printable.hpp"
@@ -24,8 +25,7 @@ struct Options {
 };
 
 JobStatus first_look(JobWatch& watch, const std::string& directory) {
-  require(std::filesystem::is_directory(directory), "DIR", fmt::format("\"{}\"", directory),
-          "be a job's directory");
+  require(is_folder(directory), "DIR", fmt::format("\"{}\"", directory), "be a job's directory");
   require_outside_checkpoints("DIR", directory);
   std::optional<JobStatus> status = watch.look();
   if (!status) throw Error(fmt::format("no job has run in {}", printable(directory)));

@@ -6,6 +6,7 @@
 
 #include "commands.hpp"
 #include "limber/base/internal/check.hpp"
+#include "limber/base/internal/fresh_look.hpp"
 #include "limber/checkpoint/internal/job_directory.hpp"
 #include "limber/checkpoint/internal/safetensors.hpp"
 #include "limber/checkpoint/internal/survey.hpp"
@@ -93,7 +94,7 @@ void write_output(const fs::path& output, const std::vector<SavedTensor>& tensor
 }
 
 int export_state(const ExportOptions& options) {
-  require(fs::is_directory(options.directory), "DIR", fmt::format("\"{}\"", options.directory),
+  require(is_folder(options.directory), "DIR", fmt::format("\"{}\"", options.directory),
           "be a job's directory");
   require_outside_checkpoints("DIR", options.directory);
   require(!options.output.empty(), "--output", "empty", "name a file");

@@ -5,6 +5,7 @@
 
 #include "commands.hpp"
 #include "limber/base/internal/check.hpp"
+#include "limber/base/internal/fresh_look.hpp"
 #include "limber/checkpoint/internal/job_directory.hpp"
 #include "limber/runtime/internal/read_job_record.hpp"
 #include "printable.hpp"
@@ -130,8 +131,8 @@ void print_json(const std::vector<CheckpointReport>& reports,
 
 int inspect(const InspectOptions& options) {
   if (options.json && options.csv) throw UsageError("--json and --csv cannot be used together");
-  require(std::filesystem::is_directory(options.directory), "DIR",
-          fmt::format("\"{}\"", options.directory), "be a job's directory");
+  require(is_folder(options.directory), "DIR", fmt::format("\"{}\"", options.directory),
+          "be a job's directory");
   require_outside_checkpoints("DIR", options.directory);
   const CheckpointSurvey survey = survey_checkpoints(
       options.directory, {.verify_all = true, .only_state = std::string(kJobRecordState)});

@@ -11,6 +11,7 @@
 #include "inputs/allocations.hpp"
 #include "inputs/fit_inputs.hpp"
 #include "limber/base/internal/check.hpp"
+#include "limber/base/internal/fresh_look.hpp"
 #include "limber/fit/fit.hpp"
 #include "limber/fit/goodput.hpp"
 #include "limber/runtime/internal/job_record.hpp"
@@ -65,8 +66,7 @@ std::optional<LoaderRecord> choose_loader(const JobRecord& record,
 }
 
 Source load_source(const PlanArguments& arguments) {
-  std::error_code unreadable;  // opening it reports the cause
-  if (!std::filesystem::is_directory(arguments.input, unreadable)) {
+  if (!is_folder(arguments.input)) {
     if (arguments.loader) throw UsageError("--loader needs a job directory, not a model file");
     return {load_model(arguments.input)};
   }

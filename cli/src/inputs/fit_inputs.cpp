@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "limber/base/internal/check.hpp"
+#include "limber/base/internal/fresh_look.hpp"
 #include "limber/checkpoint/internal/job_directory.hpp"
 #include "limber/runtime/internal/job_record.hpp"
 #include "tables/timing_table.hpp"
@@ -19,16 +20,11 @@ std::string about(const std::string& path, std::string_view message) {
   return fmt::format("{}: {}", path == "-" ? "standard input" : path, message);
 }
 
-bool is_directory(const std::string& path) {
-  std::error_code unreadable;  // opening it reports the cause
-  return std::filesystem::is_directory(path, unreadable);
-}
-
 template <class Read>
 auto read_file(const std::string& path, Read read) {
   try {
     if (path == "-") return read(std::cin);
-    if (is_directory(path)) throw UsageError("this is a directory, but must be a file");
+    if (is_folder(path)) throw UsageError("this is a directory, but must be a file");
     std::ifstream file(path, std::ios::binary);
     if (!file) throw UsageError(std::strerror(errno));
     return read(file);
@@ -44,7 +40,7 @@ auto read_file(const std::string& path, Read read) {
 ProfileTable load_profile(const std::vector<std::string>& inputs, std::vector<std::string>& notes) {
   ProfileTable profile;
   for (const std::string& input : inputs) {
-    if (is_directory(input)) {
+    if (is_folder(input)) {
       require_outside_checkpoints("the input", input);
       const JobRecord record = read_job_record(input);
       if (record.profile.empty()) notes.push_back(about(input, "the job has timed no step yet"));

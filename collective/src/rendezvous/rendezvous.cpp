@@ -33,13 +33,6 @@ std::string listening_address(const GroupOptions& options) {
   return options.interface.empty() ? any_address() : interface_address(options.interface);
 }
 
-// On NFS, opening a folder refreshes what is cached about its entries, misses included.
-std::optional<std::string> read_afresh(const std::filesystem::path& file) {
-  std::error_code missing;
-  const std::filesystem::directory_iterator refresh(file.parent_path(), missing);
-  return read_small_file(file);
-}
-
 }  // namespace
 
 bool meets_in_directory(const GroupOptions& options) {
@@ -75,7 +68,7 @@ void RendezvousListener::keep_published() {
   if (!meets_in_directory(options_)) return;
   // Rank 0 of an earlier launch may wake up late and publish over this one.
   const auto published =
-      nlohmann::json::parse(read_afresh(address_file(options_)).value_or(""), nullptr, false);
+      nlohmann::json::parse(read_small_file(address_file(options_)).value_or(""), nullptr, false);
   if (!published.is_object() ||
       published.value("generation", nlohmann::json(0)) < options_.generation) {
     publish();
@@ -109,7 +102,7 @@ std::optional<Invitation> find_invitation(const GroupOptions& options) {
     return Invitation{
         {options.coordinator->host}, options.coordinator->port, coordinator_secret(options)};
   }
-  const std::optional<std::string> text = read_afresh(address_file(options));
+  const std::optional<std::string> text = read_small_file(address_file(options));
   if (!text) return std::nullopt;
   try {
     const auto json = nlohmann::json::parse(*text);

@@ -32,7 +32,7 @@ class FileSystem {
  public:
   using Path = std::filesystem::path;
 
-  /// The operating system's files. It holds no state.
+  /// The operating system's files, as other hosts have left them.
   static FileSystem& real();
 
   virtual ~FileSystem() = default;

@@ -49,6 +49,7 @@ class Lease {
   static Lease join(const std::filesystem::path& job_directory, std::uint64_t generation);
 
   /// The generation whose rank 0 holds the directory, even frozen. Nothing if none does.
+  /// Where its lock cannot be seen, only a pulse counts, which is awaited for up to a second.
   static std::optional<std::uint64_t> held_generation(const std::filesystem::path& job_directory);
 
   /// Whether it is held by a process that is not frozen. May watch it for half a second.

@@ -38,8 +38,8 @@ class LeaseWatch {
   explicit LeaseWatch(std::filesystem::path job_directory);
   ~LeaseWatch();
 
-  /// At once where locks and clocks leave no doubt. Otherwise it waits for the holder's next sign
-  /// of life, half a second at most.
+  /// At once where locks and clocks leave no doubt. Otherwise it waits for a sign of life: half
+  /// a second for the holder's, and a second more if it has left members whose locks are hidden.
   LeaseView look();
 
   /// Needs write access. Only that generation obeys, and those that follow it in the same launch.
