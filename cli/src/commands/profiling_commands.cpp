@@ -1,11 +1,14 @@
 #include "commands.hpp"
 
+#include <unistd.h>
+
 #include <fstream>
 #include <memory>
 
 #include "inputs/fit_inputs.hpp"
 #include "limber/base/internal/check.hpp"
 #include "limber/base/internal/files.hpp"
+#include "limber/base/internal/fresh_look.hpp"
 #include "limber/checkpoint/internal/job_directory.hpp"
 #include "limber/metrics/internal/trace_merge.hpp"
 #include "printable.hpp"
@@ -36,8 +39,19 @@ void write_output(const fs::path& path, std::string_view contents) {
   if (!(file << contents << std::flush)) throw_system_error("write " + path.string());
 }
 
+// The current folder stands in for a job directory that is read-only.
+fs::path default_output(const fs::path& directory, const std::string& name) {
+  if (::access(directory.c_str(), W_OK) == 0) return directory / name;
+  if (::access(".", W_OK) != 0) {
+    throw Error(fmt::format(
+        "neither {} nor the current folder is writable; name another place with --output FILE",
+        printable(directory.string())));
+  }
+  return fs::current_path() / (fs::canonical(directory).filename().string() + "-" + name);
+}
+
 fs::path checked_directory(const std::string& directory, std::string_view rule) {
-  require(fs::is_directory(directory), "DIR", fmt::format("\"{}\"", directory), rule);
+  require(is_folder(directory), "DIR", fmt::format("\"{}\"", directory), rule);
   require_outside_checkpoints("DIR", directory);
   return directory;
 }
@@ -60,9 +74,9 @@ int merge(const Options& options) {
 
   // Inside a step's folder, other tools would take the result for rank 0's trace.
   const bool one_step = fs::equivalent(files.front().parent_path(), directory);
-  const fs::path output =
-      options.output.value_or(one_step ? fs::canonical(directory).string() + ".merged.json"
-                                       : (directory / "merged.json").string());
+  const fs::path output = options.output ? fs::path(*options.output)
+                          : one_step ? fs::path(fs::canonical(directory).string() + ".merged.json")
+                                     : default_output(directory, "merged.json");
   write_output(output, merged.json);
   fmt::print(output == "/dev/stdout" ? stderr : stdout,
              "merged {} trace{} of {} rank{} into {}; open it at https://ui.perfetto.dev\n",
@@ -78,8 +92,9 @@ int report(const Options& options) {
     directories.push_back(checked_directory(directory, "be a job's directory"));
   }
   const bool compares = directories.size() > 1;
-  const fs::path output = options.output.value_or(
-      compares ? "comparison.html" : (directories[0] / "report.html").string());
+  const fs::path output = options.output ? fs::path(*options.output)
+                          : compares     ? "comparison.html"
+                                         : default_output(directories[0], "report.html");
   const std::vector<ReportData> runs = gather_reports(directories);
   write_output(output, compares ? render_comparison(runs) : render_report(runs[0]));
   std::FILE* const messages = output == "/dev/stdout" ? stderr : stdout;
