@@ -221,7 +221,8 @@ TEST_P(ManyChanges, LeakNothing) {
 #endif
     EXPECT_TRUE(!before || eventually([&] {
       const Resources now;
-      return now.threads <= before->threads && now.descriptors <= before->descriptors;
+      // A group opens its history and its curves at its first record, maybe after the first count.
+      return now.threads <= before->threads && now.descriptors <= before->descriptors + 2;
     }));
     before.emplace();
     std::filesystem::remove(request);
