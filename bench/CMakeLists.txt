@@ -6,7 +6,8 @@ find_package(Gloo REQUIRED)
 
 limber_add_program(balance_trainer SOURCES balance_trainer.cpp LINK limber::limber)
 limber_add_program(checkpoint_bench SOURCES checkpoint_bench.cpp LINK limber::limber)
-limber_add_program(fit_bench SOURCES fit_bench.cpp LINK limber::fit limber_tables)
+limber_add_program(fit_bench SOURCES fit_bench.cpp ../tests/fit/simulated_clusters.cpp
+                   LINK limber::fit limber_tables)
 limber_add_program(idle_trainer SOURCES idle_trainer.cpp LINK limber::limber)
 limber_add_program(nodes_bench SOURCES nodes_bench.cpp LINK limber::limber MPI::MPI_CXX)
 limber_add_program(overhead_bench SOURCES overhead_bench.cpp LINK fashion_mnist_parts)

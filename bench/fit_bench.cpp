@@ -1,9 +1,10 @@
-// CPU time of fitting, of the batch search and of reading a table.
+// CPU time of fitting, of the batch search and of reading a table, and the fit's accuracy.
 //
 // usage: fit_bench [--tiny] [WORKLOAD...]
-// A workload is a table of timings, or a folder of them. Without one, the rows are synthetic.
+// A workload is a table of timings, or a folder of them. Without one, the rows are synthetic, and
+// the fit is also scored on simulated clusters.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
@@ -14,6 +15,7 @@
 #include <random>
 #include <sstream>
 
+#include "../tests/fit/simulated_clusters.hpp"
 #include "limber/base/error.hpp"
 #include "limber/fit/fit.hpp"
 #include "limber/fit/goodput.hpp"
@@ -87,6 +89,24 @@ void measure(std::string_view name, const ProfileTable& table, int repeats) {
   }
 }
 
+void score_clusters(unsigned jobs) {
+  constexpr unsigned kFirstSeed = 1000;  // apart from the tests' jobs
+  fmt::print("\n{:<26}", "error, high/low, coverage");
+  for (const char* question :
+       {"the other half", "from ten rows", "1 node to 2", "given the link", "2 nodes to 5"}) {
+    fmt::print("{:>18}", question);
+  }
+  fmt::print("  coverage\n");
+  for (const test::SimulatedCluster& cluster : test::kSimulatedClusters) {
+    const auto scores = test::score_fit(cluster, kFirstSeed, jobs);
+    fmt::print("{:<26}", cluster.name);
+    for (const auto& [error, width, coverage] : scores) {
+      fmt::print("{:>7.1f}%{:>5.1f}{:>4.0f}%", 100 * error, width, 100 * coverage);
+    }
+    fmt::print("{:>9.0f}%\n", 100 * test::mean_coverage(scores));
+  }
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
@@ -105,6 +125,7 @@ int main(int argc, char** argv) try {
     const std::string text = synthetic_table(rows);
     report("synthetic", fmt::format("read {} lines", rows), std::min(repeats, 3),
            [&] { parse(text); });
+    score_clusters(tiny ? 1 : 40);
   }
 } catch (const std::exception& error) {
   fmt::print(stderr, "fit_bench: {}\n", error.what());

@@ -10,6 +10,7 @@ constexpr double kLargestOffset = 0.7;      // a factor of 2
 constexpr double kLargestLoneOffset = 0.2;  // one row that is further off is taken for an outlier
 constexpr double kLeastNoise = 0.005;
 constexpr double kLeastNetworkShare = 0.2;  // of a step, for its error to say much of the network
+constexpr std::size_t kMostKnots = 8;       // of an anchor
 
 // log(measured / predicted) for one row.
 struct Miss {
@@ -84,6 +85,38 @@ auto compute_misses(const Terms<double>& terms, const Corrections& corrections,
   return groups;
 }
 
+// A running median of one allocation's misses, so that a lone outlier leads no neighbour astray.
+BatchFactors smoothed(const std::map<std::int64_t, double>& misses) {
+  const std::vector<std::pair<std::int64_t, double>> points(misses.begin(), misses.end());
+  const std::size_t count = points.size();
+  const std::size_t knots = std::min(count, kMostKnots);
+  const std::size_t window = std::min(count, 2 * (count / knots) + 1);
+  std::vector<std::size_t> middles;
+  std::vector<double> offsets;
+  for (std::size_t knot = 0; knot < knots; ++knot) {
+    const std::size_t middle = middles.emplace_back((2 * knot + 1) * count / (2 * knots));
+    const std::size_t first = std::min(middle - std::min(middle, window / 2), count - window);
+    std::vector<Miss> near;
+    for (std::size_t i = first; i < first + window; ++i) near.push_back({points[i].second, true});
+    offsets.push_back(cautious_median(near));
+  }
+  if (count == 1 && std::abs(offsets[0]) >= kLargestLoneOffset) return {};
+  if (knots >= 4) {  // Tukey's rule lets an end follow a trend that its neighbours show
+    const auto end = [&](std::size_t own, std::size_t next, std::size_t after) {
+      const double trend = 3 * offsets[next] - 2 * offsets[after];
+      offsets[own] = quantile({points[middles[own]].second, offsets[next], trend}, 0.5);
+    };
+    end(0, 1, 2);
+    end(knots - 1, knots - 2, knots - 3);
+  }
+  BatchFactors factors;
+  for (std::size_t knot = 0; knot < knots; ++knot) {
+    factors[points[middles[knot]].first] =
+        std::exp(std::clamp(offsets[knot], -kLargestOffset, kLargestOffset));
+  }
+  return factors;
+}
+
 }  // namespace
 
 Corrections correct_batches(const Terms<double>& terms, const TimedRows& rows) {
@@ -111,6 +144,26 @@ void correct_allocations(const Terms<double>& terms, const TimedRows& rows,
   }
   for (const auto& [allocation, factor] : common_factors(network_misses)) {
     corrections.allocations[allocation].network = factor;
+  }
+}
+
+void add_anchors(const Terms<double>& terms, const TimedRows& rows, Corrections& corrections) {
+  const auto compute_of = [&](Allocation allocation) {
+    const auto found = corrections.allocations.find(allocation);
+    return found == corrections.allocations.end() ? 1 : found->second.compute;
+  };
+  std::map<Allocation, std::map<std::int64_t, double>> misses;
+  for (const TimedRow& row : rows) {
+    if (!row.optim) continue;
+    const Allocation allocation = row.shape.allocation;
+    const Factors factors{compute_of(allocation) *
+                          factor_at(corrections.batches, row.key.local_bsz)};
+    misses[allocation][row.key.local_bsz] =
+        row.optim.log_seconds - std::log(step_times(terms, row.shape, factors).optim);
+  }
+  if (misses.size() > kMostCorrections) return;
+  for (const auto& [allocation, by_batch] : misses) {
+    corrections.anchors.add(allocation, {compute_of(allocation), smoothed(by_batch)});
   }
 }
 

@@ -12,4 +12,7 @@ Corrections correct_batches(const Terms<double>& terms, const TimedRows& rows);
 void correct_allocations(const Terms<double>& terms, const TimedRows& rows,
                          Corrections& corrections);
 
+/// Adds an anchor for each allocation, after its corrections.
+void add_anchors(const Terms<double>& terms, const TimedRows& rows, Corrections& corrections);
+
 }  // namespace limber::fitting

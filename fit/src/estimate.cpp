@@ -10,7 +10,8 @@
 namespace limber::fitting {
 namespace {
 
-using Dual = ceres::Jet<double, kNumTerms>;
+using Dual = ceres::Jet<double, kNumTerms - 2>;  // crowding_time and _carry are never free
+using ShortDual = ceres::Jet<double, 8>;         // enough for Pollux's form, and much faster
 
 // Errors follow Student's t, whose pull on the fit fades as a row lies further out.
 constexpr double kTailFreedom = 3;
@@ -25,7 +26,8 @@ double value_of(double value) {
   return value;
 }
 
-double value_of(const Dual& value) {
+template <int kSize>
+double value_of(const ceres::Jet<double, kSize>& value) {
   return value.a;
 }
 
@@ -34,12 +36,14 @@ Terms<T> terms_at(const Form& form, const double* x) {
   using std::exp;
   Terms<T> terms;
   for (int term = 0; term < kNumTerms; ++term) terms[term] = T(kTermInfo[term].neutral);
+  // A form that can blend a node's own reduction with the traffic carries it over unchanged.
+  if (std::ranges::count(form, kStageOverlap, &FreeTerm::term) > 0) terms[kCrowdingCarry] = T(1.0);
   for (int i = 0; i < std::ssize(form); ++i) {
     T unknown(x[i]);
-    if constexpr (std::is_same_v<T, Dual>) unknown.v[i] = 1;
+    if constexpr (!std::is_same_v<T, double>) unknown.v[i] = 1;
     const FreeTerm& free = form[i];
     const TermInfo& info = kTermInfo[free.term];
-    if (free.term == kSaturation || free.term == kOverlap) {
+    if (free.term == kSaturation || free.term == kOverlap || free.term == kStageOverlap) {
       terms[free.term] = info.least + (info.most - info.least) / (1.0 + exp(-unknown));
     } else {
       terms[free.term] = free.anchor ? exp(unknown) * terms[*free.anchor] : exp(unknown);
@@ -71,7 +75,9 @@ class Posterior {
   /// The problem refers to this object. It stops at steps that gain less than `tolerance`.
   [[nodiscard]] LeastSquares problem(Scatter scatter, double tolerance) const {
     const auto evaluate = [this, scatter](const double* x, double* residuals, double* jacobian) {
-      if (jacobian) {
+      if (jacobian && std::ssize(form_) <= ShortDual::DIMENSION) {
+        write_residuals<ShortDual>(x, scatter, residuals, jacobian);
+      } else if (jacobian) {
         write_residuals<Dual>(x, scatter, residuals, jacobian);
       } else {
         write_residuals<double>(x, scatter, residuals, nullptr);
@@ -122,7 +128,7 @@ class Posterior {
       const double z = (std::log(seconds) - timing.log_seconds) / deviation;
       const double scale = timing.weight * (kTailFreedom + 1);
       residuals[row] = std::copysign(std::sqrt(scale * std::log1p(z * z / kTailFreedom)), z);
-      if constexpr (std::is_same_v<T, Dual>) {
+      if constexpr (!std::is_same_v<T, double>) {
         const double by_z = std::abs(z) < 1e-6
                                 ? std::sqrt(scale / kTailFreedom)
                                 : scale * z / ((kTailFreedom + z * z) * residuals[row]);
@@ -175,7 +181,7 @@ class Posterior {
     const Terms<Dual> terms = terms_at<Dual>(form_, x.data());
     Square slopes = Square::Zero();
     for (const FreeTerm& free : form_) {
-      slopes.row(free.term) = terms[free.term].v / terms[free.term].a;
+      slopes.row(free.term).head<Dual::DIMENSION>() = terms[free.term].v / terms[free.term].a;
     }
     const std::ptrdiff_t size = std::ssize(form_);
     Square of_unknowns = Square::Zero();

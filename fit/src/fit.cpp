@@ -1,13 +1,15 @@
 #include "limber/fit/fit.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
-#include <map>
 
+#include "assumed_link.hpp"
 #include "corrections.hpp"
 #include "estimate.hpp"
+#include "folds.hpp"
 #include "gaps.hpp"
+#include "limber/base/internal/check.hpp"
 
 namespace limber {
 namespace fitting {
@@ -15,22 +17,25 @@ namespace {
 
 constexpr std::size_t kMostRows = 20'000;  // more would only cost time and memory
 constexpr std::size_t kSearchRows = 96;
-constexpr std::size_t kFolds = 5;
 constexpr std::size_t kWorstRows = 5;
 
 constexpr double kStrongEvidence = 6;  // in -2 log evidence: odds of 20 to 1
 
 constexpr double kUsualRowDeviation = 0.07;
 constexpr double kRowsToShowDeviation = 3;
-constexpr double kDeviationPerDoubling = 0.05;
+constexpr double kDeviationPerDoubling = 0.03;
+constexpr double kSlowerPerDoubling = 0.13;
 
-// The deviation of a normal error that covers as many rows as the real errors do.
+// The deviation of a normal error that covers as many rows as the real errors do. It has to hold
+// for allocations that were never measured, so no row profits from its own allocation's
+// corrections.
 double row_deviation(const Estimate& estimate, const Corrections& corrections,
                      const TimedRows& rows) {
   std::vector<double> errors;
   for (const TimedRow& row : rows) {
     if (!row.optim) continue;
-    const Factors factors = corrections.at(row.shape.allocation, row.key.local_bsz);
+    Factors factors = corrections.anchors.around(row.shape.allocation, row.key.local_bsz);
+    factors.compute *= factor_at(corrections.batches, row.key.local_bsz);
     const double predicted = step_times(estimate.terms, row.shape, factors).optim;
     errors.push_back(std::abs(std::log(predicted) - row.optim.log_seconds));
   }
@@ -44,7 +49,8 @@ double row_deviation(const Estimate& estimate, const Corrections& corrections,
   return std::sqrt(squares / freedom) * (1 + 1 / freedom);  // about as Student's t is wider
 }
 
-ThroughputModel fit_rows(TimedRows rows, ModelKind kind) {
+ThroughputModel fit_rows(TimedRows rows, const FitOptions& options) {
+  const ModelKind kind = options.kind;
   TimedRows few = thin_out(rows, kSearchRows);
   balance_weights(few);
   balance_weights(rows);
@@ -53,8 +59,10 @@ ThroughputModel fit_rows(TimedRows rows, ModelKind kind) {
   const Estimate rough_pollux = estimate_afresh(form, few);
   Estimate estimate =
       few.size() < rows.size() ? refine(form, rows, {}, rough_pollux) : rough_pollux;
-  detail::ModelState state{.kind = kind, .pollux = to_pollux(estimate.terms)};
+  detail::ModelState state{
+      .kind = kind, .pollux = to_pollux(estimate.terms), .measured = measured_range(rows)};
 
+  bool extended_won = false;
   if (kind == ModelKind::kDefault) {
     // The further terms stay neutral where the rows clearly do without them. Only they can use a
     // measured update time, so the two fits of such rows cannot be compared.
@@ -62,19 +70,24 @@ ThroughputModel fit_rows(TimedRows rows, ModelKind kind) {
     const Estimate rough = estimate_afresh(extended, few);
     if (rough.surprise < rough_pollux.surprise + kStrongEvidence ||
         std::ranges::any_of(rows, [](const TimedRow& row) { return bool{row.compute_part}; })) {
+      extended_won = true;
       form = extended;
       estimate = rough;
     }
     state.corrections = correct_batches(estimate.terms, rows);
     estimate = refine(form, rows, state.corrections, estimate);
     state.corrections = correct_batches(estimate.terms, rows);
+    correct_allocations(estimate.terms, rows, state.corrections);
+    add_anchors(estimate.terms, rows, state.corrections);
   }
   state.terms = estimate.terms;
-  state.measured = measured_range(rows);
-  // Taken before allocations are corrected, because it has to hold for those never measured.
   state.uncertainty = {row_deviation(estimate, state.corrections, rows), kDeviationPerDoubling,
-                       estimate.log_covariance};
-  if (kind == ModelKind::kDefault) correct_allocations(state.terms, rows, state.corrections);
+                       estimate.log_covariance, kSlowerPerDoubling};
+  if (!shows_link(rows)) {
+    assume_link(rows, options, state);
+  } else if (kind == ModelKind::kDefault && !extended_won && state.measured.max_nodes == 2) {
+    assume_growth(state);
+  }
   return state.to_model();
 }
 
@@ -99,21 +112,17 @@ bool inside_interval(const ThroughputModel& model, const TimedRow& row) {
   return low <= scaled && scaled <= high;
 }
 
-// Cross-validates. Given enough allocations it leaves out whole ones, since a row is easily
-// guessed from its neighbours and people ask about allocations that they have not tried.
-LeftOutScore cross_validate(const TimedRows& rows, ModelKind kind) {
-  std::map<Allocation, std::size_t> allocations;
-  for (const TimedRow& row : rows) allocations.emplace(row.shape.allocation, allocations.size());
-  LeftOutScore result{.whole_allocations = allocations.size() >= 2 * kFolds};
-
-  for (std::size_t fold = 0; fold < std::min(kFolds, rows.size()); ++fold) {
+LeftOutScore cross_validate(const TimedRows& rows, const FitOptions& options) {
+  const Folds folds = deal_folds(rows);
+  LeftOutScore result{.whole_allocations = folds.whole_allocations};
+  for (std::size_t fold = 0; fold < kFolds; ++fold) {
     TimedRows seen;
     TimedRows unseen;
     for (std::size_t i = 0; i < rows.size(); ++i) {
-      const std::size_t unit = result.whole_allocations ? allocations[rows[i].shape.allocation] : i;
-      (unit % kFolds == fold ? unseen : seen).push_back(rows[i]);
+      (folds.of_row[i] == fold ? unseen : seen).push_back(rows[i]);
     }
-    const ThroughputModel model = fit_rows(std::move(seen), kind);
+    if (unseen.empty()) continue;
+    const ThroughputModel model = fit_rows(std::move(seen), options);
     for (const TimedRow& row : unseen) {
       result.mean_error += relative_error(compare(model, row));
       result.coverage += inside_interval(model, row) ? 1 : 0;
@@ -138,11 +147,21 @@ void add_errors(const TimedRows& rows, FitResult& result) {
   std::ranges::partial_sort_copy(errors, result.worst_rows, std::greater(), miss, miss);
 }
 
+void validate(const FitOptions& options) {
+  const std::int64_t bytes = options.gradient_bytes.value_or(1);
+  require(bytes >= 1, "gradient_bytes", bytes, "be at least 1");
+  const double gbps = options.link_gbps.value_or(1);
+  require(gbps >= 1e-6 && gbps <= 1e6, "link_gbps", gbps, "be from 1e-6 to 1e6");
+  require(!options.link_gbps || options.gradient_bytes, "gradient_bytes", "unset",
+          "be given with link_gbps");
+}
+
 }  // namespace
 }  // namespace fitting
 
 FitResult fit_model(const ProfileTable& table, const FitOptions& options) {
   using namespace fitting;
+  validate(options);
   std::vector<std::string> notes;
   TimedRows rows = timed_rows(table, notes);
   if (rows.size() > kMostRows) {
@@ -150,13 +169,16 @@ FitResult fit_model(const ProfileTable& table, const FitOptions& options) {
         fmt::format("fitted an even sample of {} of the {} rows", kMostRows, rows.size()));
     rows = thin_out(rows, kMostRows);
   }
-  FitResult result{.model = fit_rows(rows, options.kind),
+  if (options.link_gbps && shows_link(rows)) {
+    notes.emplace_back("did not need the link's speed, as some rows span nodes");
+  }
+  FitResult result{.model = fit_rows(rows, options),
                    .rows_used = std::ssize(rows),
-                   .gaps = find_gaps(rows),
+                   .gaps = find_gaps(rows, options),
                    .notes = std::move(notes)};
   add_errors(rows, result);
   if (options.report_left_out && rows.size() >= 3) {
-    result.left_out = cross_validate(rows, options.kind);
+    result.left_out = cross_validate(rows, options);
   }
   return result;
 }

@@ -1,6 +1,6 @@
 #include "gaps.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <set>
@@ -10,7 +10,23 @@
 namespace limber::fitting {
 namespace {
 
-void add_network_gaps(const TimedRows& rows, std::vector<DataGap>& gaps) {
+DataGap link_gap(const FitOptions& options) {
+  DataGap gap{"the cost of reducing across nodes: there is no multi-node row",
+              "time optimizer steps on 2 nodes, and on 4 if you may use that many"};
+  if (options.link_gbps) {
+    gap.unknown +=
+        fmt::format(", so it follows from sending {:.4g} MB at {:g} Gbit/s",
+                    static_cast<double>(*options.gradient_bytes) / 1e6, *options.link_gbps);
+  } else {
+    gap.unknown += ", so the network is taken to be fast";
+    gap.measurement += ". Until then it helps to give the link's speed (--link-gbps)";
+    if (!options.gradient_bytes) gap.measurement += " and the gradient's size (--gradient-mb)";
+  }
+  return gap;
+}
+
+void add_network_gaps(const TimedRows& rows, const FitOptions& options,
+                      std::vector<DataGap>& gaps) {
   std::set<int> intra_replicas;
   std::set<Allocation> inter;
   bool shows_compute = false;
@@ -36,8 +52,7 @@ void add_network_gaps(const TimedRows& rows, std::vector<DataGap>& gaps) {
          fmt::format("time {} replicas on 1 node", only == 2 ? 4 : 2)});
   }
   if (inter.empty()) {
-    gaps.push_back({"the cost of reducing across nodes: there is no multi-node row",
-                    "time optimizer steps on 2 nodes, and on 4 if you may use that many"});
+    gaps.push_back(link_gap(options));
     return;
   }
   const int most_nodes = inter.rbegin()->num_nodes;
@@ -62,7 +77,7 @@ void add_network_gaps(const TimedRows& rows, std::vector<DataGap>& gaps) {
 
 }  // namespace
 
-std::vector<DataGap> find_gaps(const TimedRows& rows) {
+std::vector<DataGap> find_gaps(const TimedRows& rows, const FitOptions& options) {
   std::vector<DataGap> gaps;
   const MeasuredRange range = measured_range(rows);
   const auto largest = static_cast<double>(range.max_local_bsz);
@@ -72,7 +87,7 @@ std::vector<DataGap> find_gaps(const TimedRows& rows) {
                                 range.max_local_bsz),
                     fmt::format("time a local batch of {:.0f}", 2 * largest)});
   }
-  add_network_gaps(rows, gaps);
+  add_network_gaps(rows, options, gaps);
   if (std::ranges::none_of(rows, [](const TimedRow& row) { return bool{row.optim}; })) {
     gaps.push_back({"the optimizer's update time: only accumulation steps were timed",
                     "time optimizer steps too"});

@@ -8,6 +8,6 @@
 namespace limber::fitting {
 
 /// What the rows leave open, each with the measurement that would settle it.
-std::vector<DataGap> find_gaps(const TimedRows& rows);
+std::vector<DataGap> find_gaps(const TimedRows& rows, const FitOptions& options);
 
 }  // namespace limber::fitting

@@ -1,5 +1,7 @@
 #include "limber/fit/goodput.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -76,6 +78,8 @@ class PlanSearch {
     std::int64_t high = std::min(most_share_, limits_.max_local_batch_size.value_or(most_share_));
     require(low <= high, "max_local_batch_size", high,
             fmt::format("be at least {}, or a step has too many micro-batches", low));
+    // Smaller pieces than these would fit in fewer micro-batches.
+    if (only_over_cap()) low = std::max(low, std::min(least_share_, high / 2 + 1));
     for (std::int64_t widest = kExhaustiveSizes; high - low >= widest; widest = kGridPoints) {
       const double spacing = try_grid(low, high);
       const std::int64_t centre = std::clamp(best_.local_bsz, low, high);
@@ -111,11 +115,23 @@ class PlanSearch {
     return ratio - 1;
   }
 
+  [[nodiscard]] bool only_over_cap() const {
+    return limits_.accumulation == Accumulation::kOnlyOverCap;
+  }
+
+  // The most pieces of this size that hold more than one piece fewer would at the cap.
+  [[nodiscard]] std::int64_t most_micro_batches(std::int64_t size) const {
+    if (!only_over_cap()) return kMaxMicroBatches;
+    const std::int64_t cap = limits_.max_local_batch_size.value_or(most_share_);
+    const std::int64_t at_largest = ceil_div(most_share_, cap);
+    return size >= cap ? at_largest : std::min(at_largest, (cap - 1) / (cap - size));
+  }
+
   void try_local_batch(std::int64_t size) {
     std::int64_t fewest = ceil_div(least_share_, size);
     std::int64_t most = ceil_div(most_share_, size);
     if (ceil_div(most_share_, most) < size) --most;  // that many would make the pieces smaller
-    most = std::min(most, kMaxMicroBatches);
+    most = std::min({most, kMaxMicroBatches, most_micro_batches(size)});
     if (fewest > most) return;
 
     // Gain is concave in the number of micro-batches and time is linear, so there is one peak.

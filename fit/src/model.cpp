@@ -1,6 +1,7 @@
 #include "limber/fit/model.hpp"
 
 #include <ceres/jet.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
@@ -26,18 +27,6 @@ constexpr std::array kPolluxTerms{
     std::pair{kIntraReplicaTime, &PolluxParameters::beta_r},
     std::pair{kOverlap, &PolluxParameters::gamma},
 };
-
-double batch_factor(const std::map<std::int64_t, double>& factors, std::int64_t local_bsz) {
-  if (factors.empty()) return 1;
-  const auto above = factors.lower_bound(local_bsz);
-  if (above == factors.end()) return factors.rbegin()->second;
-  if (above == factors.begin() || above->first == local_bsz) return above->second;
-  const auto below = std::prev(above);
-  const auto distance = [&](std::int64_t size) {
-    return std::log1p(static_cast<double>(size - below->first) / static_cast<double>(below->first));
-  };
-  return std::lerp(below->second, above->second, distance(local_bsz) / distance(above->first));
-}
 
 template <class T>
 StepTimes<T> predict(const Terms<T>& terms, const Corrections& corrections, Allocation allocation,
@@ -66,12 +55,37 @@ double reach(double variance) {
   return std::exp(kNinetyPercent * std::min(std::sqrt(variance), kWidestDeviation));
 }
 
+struct Sides {
+  double below = 0;
+  double above = 0;
+};
+
+// What more nodes than were measured add to the variance of log(time).
+Sides variance_of_more_nodes(const detail::ModelState& model, Allocation allocation,
+                             std::int64_t local_bsz) {
+  const double doublings = doublings_beyond(allocation.num_nodes, model.measured.max_nodes);
+  if (doublings == 0) return {};
+  const Shape shape(allocation, local_bsz);
+  Factors factors = model.corrections.at(allocation, local_bsz);
+  const double time = step_times(model.terms, shape, factors).optim;
+  const auto variance_at = [&](double traffic) {
+    factors.traffic = traffic;
+    return std::pow(std::log(step_times(model.terms, shape, factors).optim / time) / kNinetyPercent,
+                    2);
+  };
+  const double traffic = reach(std::pow(model.uncertainty.unmeasured_link, 2));
+  return {variance_at(1 / traffic),
+          variance_at(traffic) + std::pow(model.uncertainty.slower_per_doubling, 2) * doublings};
+}
+
 }  // namespace
 
 Factors Corrections::at(Allocation allocation, std::int64_t local_bsz) const {
   const auto found = allocations.find(allocation);
-  Factors factors = found == allocations.end() ? Factors{} : found->second;
-  factors.compute *= batch_factor(batches, local_bsz);
+  Factors factors = found != allocations.end()           ? found->second
+                    : anchors.all().contains(allocation) ? Factors{}
+                                                         : anchors.around(allocation, local_bsz);
+  factors.compute *= factor_at(batches, local_bsz);
   return factors;
 }
 
@@ -142,12 +156,14 @@ TimeInterval ThroughputModel::optim_step_interval(Allocation allocation,
                            doublings_beyond(allocation.num_replicas, range.max_replicas);
   const Uncertainty& uncertainty = state_->uncertainty;
   const double time = optim_step_time(allocation, local_bsz);
-  const double factor = reach(log_variance(times.optim, uncertainty, doublings));
+  const double variance = log_variance(times.optim, uncertainty, doublings);
+  const auto [below, above] = variance_of_more_nodes(*state_, allocation, local_bsz);
 
   // However little is known of the network, it cannot make a step faster than its compute.
   const Dual local = times.compute + times.update;
   const double floor = local.a / reach(log_variance(local, uncertainty, batch_doublings));
-  return {std::min(time, std::max(time / factor, floor)), time * factor};
+  return {std::min(time, std::max(time / reach(variance + below), floor)),
+          time * reach(variance + above)};
 }
 
 const PolluxParameters& ThroughputModel::pollux() const {

@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <limits>
 #include <nlohmann/json.hpp>
@@ -13,7 +15,7 @@ using Json = nlohmann::ordered_json;
 
 // A reader ignores fields that it does not know. Anything that changes a prediction, such as a
 // new term, takes a new number.
-constexpr int kFormat = 1;
+constexpr int kFormat = 2;
 constexpr std::string_view kType = "limber.model";
 constexpr int kDeepestNesting = 16;
 
@@ -25,16 +27,29 @@ Json encode_terms(const Terms<double>& terms, std::string_view TermInfo::* name)
   return json;
 }
 
-Json encode_corrections(const Corrections& corrections) {
-  Json json{{"batches", Json::array()}, {"allocations", Json::array()}};
-  for (const auto& [local_bsz, factor] : corrections.batches) {
-    json["batches"].push_back({{"local_bsz", local_bsz}, {"compute", factor}});
+Json encode_batches(const BatchFactors& factors, const char* name) {
+  Json json = Json::array();
+  for (const auto& [local_bsz, factor] : factors) {
+    json.push_back({{"local_bsz", local_bsz}, {name, factor}});
   }
+  return json;
+}
+
+Json encode_corrections(const Corrections& corrections) {
+  Json json{{"batches", encode_batches(corrections.batches, "compute")},
+            {"allocations", Json::array()},
+            {"anchors", Json::array()}};
   for (const auto& [allocation, factors] : corrections.allocations) {
     json["allocations"].push_back({{"num_nodes", allocation.num_nodes},
                                    {"num_replicas", allocation.num_replicas},
                                    {"compute", factors.compute},
                                    {"network", factors.network}});
+  }
+  for (const auto& [allocation, anchor] : corrections.anchors.all()) {
+    json["anchors"].push_back({{"num_nodes", allocation.num_nodes},
+                               {"num_replicas", allocation.num_replicas},
+                               {"compute", anchor.compute},
+                               {"batches", encode_batches(anchor.step, "step")}});
   }
   return json;
 }
@@ -50,6 +65,8 @@ Json encode_uncertainty(const Uncertainty& uncertainty) {
   }
   return {{"row_deviation", uncertainty.row_deviation},
           {"deviation_per_doubling", uncertainty.deviation_per_doubling},
+          {"slower_per_doubling", uncertainty.slower_per_doubling},
+          {"unmeasured_link", uncertainty.unmeasured_link},
           {"log_covariance", covariance}};
 }
 
@@ -108,34 +125,55 @@ class Field {
   std::string path_;
 };
 
-Terms<double> decode_terms(const Field& field, ModelKind kind) {
+Terms<double> decode_terms(const Field& field, ModelKind kind, int format) {
   Terms<double> terms{};
   for (int term = 0; term < kNumTerms; ++term) {
     const TermInfo& info = kTermInfo[term];
     const std::string_view name = kind == ModelKind::kPollux ? info.pollux_name : info.name;
-    terms[term] = name.empty() ? info.neutral : field[name].number(info.least, info.most);
+    const bool absent = name.empty() || (format == 1 && term >= kCrowdingCompute);
+    terms[term] = absent ? info.neutral : field[name].number(info.least, info.most);
   }
   validate_terms(terms, kind);
   return terms;
 }
 
-Corrections decode_corrections(const Field& field) {
-  const auto factor = [](const Field& value) { return value.number(0.01, 100); };
-  Corrections corrections;
-  for (const Field& item : field["batches"].items()) {
-    corrections.batches[item["local_bsz"].whole<std::int64_t>(1)] = factor(item["compute"]);
+double decode_factor(const Field& field) {
+  return field.number(0.01, 100);
+}
+
+BatchFactors decode_batches(const Field& field, std::string_view name) {
+  BatchFactors factors;
+  for (const Field& item : field.items()) {
+    factors[item["local_bsz"].whole<std::int64_t>(1)] = decode_factor(item[name]);
   }
+  return factors;
+}
+
+Allocation decode_allocation(const Field& field) {
+  return {field["num_nodes"].whole<int>(1), field["num_replicas"].whole<int>(1)};
+}
+
+Corrections decode_corrections(const Field& field, int format) {
+  Corrections corrections{.batches = decode_batches(field["batches"], "compute")};
   for (const Field& item : field["allocations"].items()) {
-    const Allocation allocation{item["num_nodes"].whole<int>(1),
-                                item["num_replicas"].whole<int>(1)};
-    corrections.allocations[allocation] = {factor(item["compute"]), factor(item["network"])};
+    corrections.allocations[decode_allocation(item)] = {decode_factor(item["compute"]),
+                                                        decode_factor(item["network"])};
+  }
+  if (format == 1) return corrections;
+  for (const Field& item : field["anchors"].items()) {
+    corrections.anchors.add(decode_allocation(item), {decode_factor(item["compute"]),
+                                                      decode_batches(item["batches"], "step")});
   }
   return corrections;
 }
 
-Uncertainty decode_uncertainty(const Field& field) {
+Uncertainty decode_uncertainty(const Field& field, int format) {
   Uncertainty uncertainty{field["row_deviation"].number(0, 1e3),
                           field["deviation_per_doubling"].number(0, 1e3)};
+  if (format > 1) {
+    uncertainty.slower_per_doubling = field["slower_per_doubling"].number(0, 1e3);
+    uncertainty.unmeasured_link = field["unmeasured_link"].number(0, 1e3);
+  }
   const Field covariance = field["log_covariance"];
   for (int i = 0; i < kNumTerms; ++i) {
     if (!covariance.has(kTermInfo[i].name)) continue;
@@ -205,15 +243,17 @@ ThroughputModel decode_model(std::string_view json) {
   kind.expect(kind.is("default") || kind.is("pollux"), R"(be "default" or "pollux")");
 
   detail::ModelState state{.kind = ModelKind::kPollux};
-  state.terms = decode_terms(root["pollux"], ModelKind::kPollux);
+  state.terms = decode_terms(root["pollux"], ModelKind::kPollux, format);
   state.pollux = to_pollux(state.terms);
   if (kind.is("default")) {
     state.kind = ModelKind::kDefault;
-    state.terms = decode_terms(root["terms"], ModelKind::kDefault);
-    state.corrections = decode_corrections(root["corrections"]);
+    state.terms = decode_terms(root["terms"], ModelKind::kDefault, format);
+    state.corrections = decode_corrections(root["corrections"], format);
   }
   if (root.has("measured")) state.measured = decode_measured(root["measured"]);
-  if (root.has("uncertainty")) state.uncertainty = decode_uncertainty(root["uncertainty"]);
+  if (root.has("uncertainty")) {
+    state.uncertainty = decode_uncertainty(root["uncertainty"], format);
+  }
   return state.to_model();
 }
 

@@ -82,11 +82,17 @@ Form make_form(ModelKind kind, const TimedRows& rows) {
       {kIntraTime, kIntraToInter, 1.5, kInterTime},
       {kIntraReplicaTime, -1, 1, kIntraTime},
       {kRingShare, -0.3, 0.5},
-      {kLinkContention, -1.3, 1.2},
-      {kTwoNodeFactor, 0, 0.4},
+      {kLinkContention, -1.4, 1.2},
+      {kTwoNodeFactor, 0.12, 0.27},
       {kThreeNodeFactor, 0, 0.15},
       {kOverlap, -2, 1.2},
   };
+  const MeasuredRange range = measured_range(rows);
+  if (range.max_nodes > 1) form.push_back({kStageOverlap, 1, 1.5});
+  if (range.max_replicas_per_node > 2) {  // next to nothing, or much where the cores run out
+    form.push_back({kCrowdingCompute, -5.5, 2});
+    form.push_back({kCrowdingWait, -5.5, 2});
+  }
   if (shows_update_time(rows)) form.push_back({kUpdateTime, scales.compute - 3, 2});
   return form;
 }

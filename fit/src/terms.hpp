@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
@@ -10,7 +11,8 @@
 namespace limber::fitting {
 
 // The model's terms and its formula. Model files hold the terms by name, so neither a name nor
-// its place in the formula may change. Pollux's model is the case of ten terms left neutral.
+// its place in the formula may change. Pollux's model, and each earlier format, is the case of
+// some terms left neutral.
 enum Term {
   kFixedTime,
   kSampleTime,
@@ -29,6 +31,11 @@ enum Term {
   kTwoNodeFactor,
   kThreeNodeFactor,
   kOverlap,
+  kCrowdingCompute,  // this and the later ones came with format 2
+  kCrowdingWait,
+  kCrowdingTime,
+  kCrowdingCarry,
+  kStageOverlap,
   kNumTerms
 };
 
@@ -63,7 +70,17 @@ inline constexpr Terms<TermInfo> kTermInfo{{
     {"two_node_factor", "", "", "traffic time when two nodes share one path", 1, 1e-30},
     {"three_node_factor", "", "", "traffic time when three nodes are all neighbours", 1, 1e-30},
     {"overlap", "gamma", "", "how well compute hides the reduction (1: not)", 1, 1, 10},
+    {"crowding_compute", "", "", "added share of compute per replica on a node, from the third"},
+    {"crowding_wait", "", "", "the same, of the wait for the slowest replica"},
+    {"crowding_time", "", "s/replica", "growth of the reduction across nodes per replica on each"},
+    {"crowding_carry", "", "", "how much of a node's own reduction remains across nodes (1: all)"},
+    {"stage_overlap", "", "", "how well that and the traffic hide each other (1: not)", 1, 1, 3},
 }};
+
+/// On the fullest node, if they are spread evenly.
+inline int replicas_per_node(Allocation allocation) {
+  return (allocation.num_replicas - 1) / allocation.num_nodes + 1;
+}
 
 /// What the formula needs of an allocation and a local batch, worked out once.
 struct Shape {
@@ -71,12 +88,14 @@ struct Shape {
       : allocation(where),
         batch(static_cast<double>(local_bsz)),
         crowding(std::log2(static_cast<double>(where.num_replicas) / where.num_nodes)),
+        per_node(replicas_per_node(where)),
         tree_depth(std::log2(where.num_nodes / 2.0)),
         slowest(std::sqrt(std::log(where.num_replicas))) {}
 
   Allocation allocation;
   double batch;
   double crowding;
+  int per_node;
   double tree_depth;
   double slowest;  ///< How the expected maximum of the replicas' times grows with their number.
 };
@@ -85,6 +104,8 @@ struct Shape {
 struct Factors {
   double compute = 1;
   double network = 1;
+  double step = 1;     ///< On the whole optimizer step.
+  double traffic = 1;  ///< On the part of the network time that is spent between nodes.
 };
 
 template <class T>
@@ -106,31 +127,50 @@ T blend(const T& a, const T& b, const T& power) {
   return larger * exp(log(1.0 + exp(power * log(smaller / larger))) / power);
 }
 
+/// 2(K - 1) / K at a share of 1.
 template <class T>
-T network_time(const Terms<T>& t, const Shape& shape) {
-  const auto [nodes, replicas] = shape.allocation;
-  if (replicas == 1) return T(0.0);
-  const double further = replicas - 2.0;
-  const T ring = 1.0 + t[kRingShare] * (further / replicas);  // 2(K - 1) / K at a share of 1
-  if (nodes == 1) return t[kIntraTime] * ring + t[kIntraReplicaTime] * further;
+T ring_factor(const Terms<T>& t, int replicas) {
+  return 1.0 + t[kRingShare] * ((replicas - 2.0) / replicas);
+}
 
-  T traffic = t[kInterTime] * ring * (1.0 + t[kLinkContention] * shape.crowding);
+/// The reduction among the replicas of one node, which crowd its bus.
+template <class T>
+T node_time(const Terms<T>& t, int replicas) {
+  if (replicas == 1) return T(0.0);
+  return t[kIntraTime] * ring_factor(t, replicas) + t[kIntraReplicaTime] * (replicas - 2.0);
+}
+
+template <class T>
+T network_time(const Terms<T>& t, const Shape& shape, double traffic_factor) {
+  const auto [nodes, replicas] = shape.allocation;
+  if (nodes == 1) return node_time(t, replicas);
+
+  T traffic =
+      t[kInterTime] * ring_factor(t, replicas) * (1.0 + t[kLinkContention] * shape.crowding);
   if (nodes == 2) traffic *= t[kTwoNodeFactor];
   if (nodes == 3) traffic *= t[kThreeNodeFactor];
-  return traffic + t[kTreeTime] * shape.tree_depth + t[kHopTime] * (nodes - 2.0) +
-         t[kInterReplicaTime] * further;
+  const T across = traffic + t[kTreeTime] * shape.tree_depth + t[kHopTime] * (nodes - 2.0) +
+                   t[kInterReplicaTime] * (replicas - 2.0) +
+                   t[kCrowdingTime] * (1.0 * replicas / nodes - 1);
+  return blend<T>(across * traffic_factor, t[kCrowdingCarry] * node_time(t, shape.per_node),
+                  t[kStageOverlap]);
 }
 
 /// T is double, or a dual number that carries derivatives.
 template <class T>
 StepTimes<T> step_times(const Terms<T>& t, const Shape& shape, Factors factors) {
-  const T slowdown = (1.0 + t[kComputeContention] * shape.crowding) * factors.compute;
+  const double crowd = std::max(shape.per_node - 2, 0);
+  const T slowdown = (1.0 + t[kComputeContention] * shape.crowding + t[kCrowdingCompute] * crowd) *
+                     factors.compute;
   const T compute =
       blend<T>(t[kFixedTime], t[kSampleTime] * shape.batch, t[kSaturation]) * slowdown;
   const T update = t[kUpdateTime] * slowdown;
-  const T network = network_time(t, shape) * factors.network;
-  const T straggling = compute * t[kStragglerShare] * shape.slowest;
-  return {compute, update, network, blend(compute, network, t[kOverlap]) + straggling + update};
+  const T network = network_time(t, shape, factors.traffic) * factors.network;
+  T waiting = compute * t[kStragglerShare] * shape.slowest;
+  if (crowd > 0) waiting += compute * t[kCrowdingWait] * crowd;
+  T optim = blend(compute, network, t[kOverlap]) + waiting + update;
+  if (factors.step != 1) optim = std::max<T>(optim * factors.step, compute + update);
+  return {compute, update, network, optim};
 }
 
 }  // namespace limber::fitting

@@ -167,7 +167,7 @@ MeasuredRange measured_range(const TimedRows& rows) {
     const auto& [nodes, replicas, batch] = row.key;
     range.max_nodes = std::max(range.max_nodes, nodes);
     range.max_replicas = std::max(range.max_replicas, replicas);
-    range.max_replicas_per_node = std::max(range.max_replicas_per_node, (replicas - 1) / nodes + 1);
+    range.max_replicas_per_node = std::max(range.max_replicas_per_node, row.shape.per_node);
     range.min_local_bsz = std::min(range.min_local_bsz, batch);
     range.max_local_bsz = std::max(range.max_local_bsz, batch);
   }

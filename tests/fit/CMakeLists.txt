@@ -1,1 +1,1 @@
-limber_add_tests(fit LINK limber::fit)
+limber_add_tests(fit SOURCES simulated_clusters.cpp LINK limber::fit)

@@ -157,6 +157,38 @@ TEST(BestPlan, AgreesWithBruteForceWhenSomeBatchSizesAreSlow) {
   }
 }
 
+TEST(BestPlan, CanBeHeldToTheFewestMicroBatchesAsAJobIs) {
+  ProfileTable table;  // the wait for other replicas grows with the last micro-batch
+  for (const int batch : {4, 16, 64}) {
+    table[{1, 4, batch}] = {
+        .optim_count = 1, .optim_step_time = 0.001 + 0.02 * batch, .optim_sync_time = 0.01 * batch};
+  }
+  const ThroughputModel waiting = fit_model(table).model;
+  ASSERT_GT(best_plan(waiting, {1, 4}, {256, 256, 256}, {}).accum_steps, 0);
+  std::mt19937 random(4);
+  for (int trial = 0; trial < 400; ++trial) {
+    SCOPED_TRACE(trial);
+    const bool large = trial % 8 == 0;
+    Problem p = random_problem(random, large ? 8000 : 200);
+    if (trial % 3 != 0) p.model = waiting;
+    p.limits.accumulation = Accumulation::kOnlyOverCap;
+    const auto fewest = [&](std::int64_t batch) {
+      return static_cast<int>((batch - 1) / p.allocation.num_replicas /
+                              p.limits.max_local_batch_size.value_or(kHuge));
+    };
+    double best = 0;
+    for (auto batch = p.limits.min_batch_size; batch <= p.limits.max_batch_size; ++batch) {
+      best = std::max(best, evaluate_plan(p.model, p.allocation, batch, fewest(batch),
+                                          p.limits.reference_batch_size, p.noise)
+                                .goodput);
+    }
+    const BatchPlan plan = best_plan(p.model, p.allocation, p.limits, p.noise);
+    expect_within_limits(p, plan);
+    EXPECT_EQ(plan.accum_steps, fewest(plan.batch_size));
+    EXPECT_NEAR(plan.goodput / best, 1, large ? 2e-3 : 1e-9);
+  }
+}
+
 TEST(BestPlan, TakesTheWidestLimits) {
   for (const BatchLimits& limits : {BatchLimits{128, 1, kHuge}, BatchLimits{128, kHuge, kHuge},
                                     BatchLimits{128, 1, kHuge, 1}, BatchLimits{1, 1, 1}}) {

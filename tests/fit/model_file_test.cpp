@@ -46,12 +46,14 @@ TEST(ModelFile, RestoresEveryPredictionExactly) {
   const ProfileTable table{{{1, 1, 8}, {.optim_count = 30, .optim_step_time = 1}},
                            {{1, 1, 32}, {.optim_count = 30, .optim_step_time = 2.9}},
                            {{2, 6, 16}, {.optim_count = 30, .optim_step_time = 7}}};
+  const ProfileTable one_node = {*table.begin(), {{1, 3, 8}, table.rbegin()->second}};
   for (const ThroughputModel& model :
-       {fit_model(table).model, fit_model(table, {.kind = ModelKind::kPollux}).model,
-        decode_model(format1()), ThroughputModel(PolluxParameters{.alpha_c = 1})}) {
+       {fit_model(table).model, fit_model(one_node).model,
+        fit_model(table, {.kind = ModelKind::kPollux}).model, decode_model(format1()),
+        ThroughputModel(PolluxParameters{.alpha_c = 1})}) {
     const ThroughputModel copy = decode_model(encode_model(model));
     EXPECT_EQ(encode_model(copy), encode_model(model));
-    for (const Allocation at : {Allocation{1, 1}, {2, 8}, {9, 40}}) {
+    for (const Allocation at : {Allocation{1, 1}, {2, 8}, {4, 12}, {9, 40}}) {
       EXPECT_EQ(copy.optim_step_time(at, 20), model.optim_step_time(at, 20));
       EXPECT_EQ(copy.optim_step_interval(at, 20).high, model.optim_step_interval(at, 20).high);
     }
@@ -70,7 +72,8 @@ TEST(ModelFile, ErrorsNameTheField) {
   const auto refuses = [](const std::string& json, const char* message) {
     EXPECT_THAT([&] { decode_model(json); }, ThrowsMessage<UsageError>(HasSubstr(message)));
   };
-  refuses(edited("\"format\": 1", "\"format\": 2"), "format is 2, but must be at most 1: a newer");
+  refuses(edited("\"format\": 1", "\"format\": 3"), "format is 3, but must be at most 2: a newer");
+  refuses(edited("\"format\": 1", "\"format\": 2"), "terms.crowding_compute is missing");
   refuses(edited("limber.model", "other"), "type is \"other\"");
   refuses(edited("\"default\"", "3"), "kind is 3");
   refuses(edited("tree_time", "tree"), "terms.tree_time is missing");

@@ -13,6 +13,11 @@ namespace limber {
 struct FitOptions {
   ModelKind kind = ModelKind::kDefault;
   bool report_left_out = false;  ///< Fill FitResult::left_out, which takes five more fits.
+
+  /// While no row spans nodes, these two stand in for one. The link's speed, in Gbit/s, is best as
+  /// measured between two nodes, and needs the size of the gradient that a step reduces.
+  std::optional<std::int64_t> gradient_bytes;
+  std::optional<double> link_gbps;
 };
 
 /// A row's mean optimizer step, or its mean accumulation step if it has only those, in seconds.

@@ -21,12 +21,18 @@ double gain(GradientNoise noise, double scale);
 /// What a sample is worth at `scale` times the reference batch, from 0 to 1.
 double efficiency(GradientNoise noise, double scale);
 
+enum class Accumulation {
+  kIfFaster,     ///< A search tries every way to cut a batch into micro-batches.
+  kOnlyOverCap,  ///< It takes the fewest that max_local_batch_size allows, as a job does.
+};
+
 /// The global batches that a search may choose from, bounds included.
 struct BatchLimits {
   std::int64_t reference_batch_size = 1;  ///< The batch that the learning rate was tuned for.
   std::int64_t min_batch_size = 1;
   std::int64_t max_batch_size = 1;
   std::optional<std::int64_t> max_local_batch_size;  ///< What fits in one replica's memory.
+  Accumulation accumulation = Accumulation::kIfFaster;
 };
 
 /// A global batch, its split, and what the model expects of it.
