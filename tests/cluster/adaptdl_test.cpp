@@ -6,6 +6,7 @@
 
 #include "adaptdl/hints.hpp"
 #include "adaptdl/http_client.hpp"
+#include "adaptdl/supervisor_client.hpp"
 #include "cluster/fixtures.hpp"
 #include "cluster/hosts.hpp"
 
@@ -66,6 +67,64 @@ TEST(Hints, CarryTheModelAndTheNoiseAtTheInitialBatch) {
   EXPECT_NEAR(performance.at("beta_c"), 0.001, 0.0001);
   EXPECT_NEAR(performance.at("alpha_n"), 0.2, 0.02);
   EXPECT_EQ(performance.at("alpha_r"), performance.at("alpha_n"));
+}
+
+// Compute takes 10 ms and 1 ms a sample, and each further replica adds 5 ms.
+ProfileTable on_one_node(std::initializer_list<int> counts) {
+  ProfileTable profile;
+  for (const int replicas : counts) {
+    for (const int size : {16, 64, 256}) {
+      const double sync = 0.005 * (replicas - 1);
+      profile[{1, replicas, size}] = {.optim_count = 100,
+                                      .optim_step_time = 100 * (0.01 + 0.001 * size + sync),
+                                      .optim_sync_time = 100 * sync};
+    }
+  }
+  return profile;
+}
+
+TEST(Hints, AreHopefulAboutWhatWasNeverMeasured) {
+  const auto performance = [](const ProfileTable& profile) {
+    const json hints = json::parse(encode_hints(profile, {.initial_batch_size = 64}, 1));
+    expect_valid(hints);
+    return hints.at("perfParams");
+  };
+  const json alone = performance(on_one_node({1}));
+  for (const char* name : {"alpha_n", "beta_n", "alpha_r", "beta_r"}) EXPECT_EQ(alone[name], 1e-8);
+
+  const json pair = performance(on_one_node({1, 2}));
+  EXPECT_GT(pair["alpha_r"], 0.004);
+  EXPECT_EQ(pair["alpha_n"], pair["alpha_r"]);
+  EXPECT_EQ(pair["beta_n"], 1e-8);
+
+  ProfileTable profile = on_one_node({1, 2, 4});
+  const json node = performance(profile);
+  EXPECT_NEAR(node["beta_r"], 0.005, 0.001);
+  EXPECT_EQ(node["alpha_n"], node["alpha_r"]);
+  EXPECT_EQ(node["beta_n"], node["beta_r"]);
+
+  profile[{2, 8, 64}] = {.optim_count = 100, .optim_step_time = 57.4, .optim_sync_time = 50};
+  const json two_nodes = performance(profile);
+  EXPECT_NEAR(two_nodes["alpha_n"], 0.5, 0.05);
+  EXPECT_EQ(two_nodes["beta_n"], 1e-8);
+}
+
+TEST(Hints, TellWhatTheControllerGoesBy) {
+  JobRecord record{.profile = on_one_node({1}), .costs = {.steadied_rows = on_one_node({1})}};
+  record.profile[{1, 1, 64}].optim_step_time *= 3;  // the machine had slowed down
+  record.profile[{1, 1, 256}].optim_step_time *= 3;
+  const Scratch scratch;
+  Hints hints;
+  hints.begin(scratch.path(), {}, 1, {});
+  hints.observe(
+      record,
+      {.dataset_size = 500, .initial_batch_size = 16, .max_batch_size = 4096, .memory_cap = 128},
+      Clock::now());
+  ASSERT_TRUE(eventually([&] { return std::filesystem::exists(scratch / "hints.json"); }));
+  const json written = json::parse(read_file(scratch / "hints.json"));
+  EXPECT_NEAR(written["perfParams"]["beta_c"], 0.001, 0.0001);
+  EXPECT_EQ(written["maxBatchSize"], 500);
+  EXPECT_EQ(written["localBszBounds"], json({1, 128}));
 }
 
 TEST(Hints, OmitWhatIsUnknownOrNotFinite) {

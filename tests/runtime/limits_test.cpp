@@ -100,6 +100,7 @@ TEST_F(Shortage, ThatEachLoweringPutsOffGoesOnLoweringTheCap) {
   });
   for (const int status : {75, 75, 75, 0}) ASSERT_TRUE(launch(1, status, options));
   EXPECT_THAT(output, HasSubstr("keeps its local batch at most 8"));
+  EXPECT_EQ(saved().loaders.begin()->second.memory_cap, 8);
 }
 
 using ManyLoaders = JobTest;

@@ -95,6 +95,17 @@ TEST_F(Profile, RowsSurviveRestartsOnAnyNumberOfReplicas) {
   EXPECT_EQ(before.size(), 3);
 }
 
+TEST_F(Profile, ComesWithTheSizeOfWhatAStepReduces) {
+  ASSERT_TRUE(launch(1, 0, [](Job& job) {
+    const Indices data{8};
+    DataLoader train(job, "train", data, {.batch_size = 4, .max_local_batch_size = 2});
+    Gradients gradients(job, 1000);
+    const Gradients unused(job, 50);
+    train_pass(train, gradients);
+  }));
+  EXPECT_EQ(saved().gradient_bytes, 4000);
+}
+
 TEST_F(Profile, LeavesOutPaddedStepsAndThoseThatEvaluate) {
   ASSERT_TRUE(launch(3, 0, LedgerOptions{.samples = 20, .loader = {.batch_size = 2}}));
   EXPECT_TRUE(saved().profile.empty());

@@ -5,11 +5,12 @@
 #include <cmath>
 #include <mutex>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <thread>
 
 #include "adaptdl/supervisor_client.hpp"
 #include "limber/base/internal/files.hpp"
-#include "limber/fit/fit.hpp"
+#include "limber/runtime/internal/planning.hpp"
 
 namespace limber {
 namespace {
@@ -29,16 +30,40 @@ void add_if_finite(Json& hints, const char* key, const Json& numbers) {
   if (std::all_of(numbers.begin(), numbers.end(), finite)) hints[key] = numbers;
 }
 
+// A reduction's time with two replicas, and its growth with each further one.
+struct Line {
+  double alpha = 0;
+  double beta = 0;
+};
+
+// Of a fitted line, what timings at these replica counts show. The rest is taken to cost nothing.
+Line measured_part(Line fitted, const std::set<int>& counts) {
+  if (counts.size() > 1) return fitted;
+  return {counts.empty() ? 0 : fitted.alpha + fitted.beta * (*counts.begin() - 2)};
+}
+
+// A scheduler grants only what it expects to gain from, so a cautious guess is never put to the
+// test. Whichever of one node and several is unmeasured is taken to be as fast as the other.
+PolluxParameters optimistic(PolluxParameters fitted, const ProfileTable& profile) {
+  std::set<int> on_one_node;
+  std::set<int> across_nodes;
+  for (const auto& [key, row] : profile) {
+    if (row.optim_count == 0 || key.num_replicas == 1) continue;
+    (key.num_nodes == 1 ? on_one_node : across_nodes).insert(key.num_replicas);
+  }
+  Line within = measured_part({fitted.alpha_r, fitted.beta_r}, on_one_node);
+  Line across = measured_part({fitted.alpha_n, fitted.beta_n}, across_nodes);
+  if (across_nodes.empty()) across = within;
+  // Pods on one machine are separate nodes to Limber, but one node to their scheduler.
+  if (on_one_node.empty()) within = across;
+  return {fitted.alpha_c, fitted.beta_c, across.alpha, across.beta,
+          within.alpha,   within.beta,   fitted.gamma};
+}
+
 void add_performance(Json& hints, const ProfileTable& profile) {
   PolluxParameters fitted;
   try {
-    const ThroughputModel model = fit_model(profile, {.kind = ModelKind::kPollux}).model;
-    fitted = model.pollux();
-    // Pods on one machine are separate nodes to Limber, but one node to their scheduler.
-    if (model.measured().max_nodes > 1 && model.measured().max_replicas_per_node == 1) {
-      fitted.alpha_r = fitted.alpha_n;
-      fitted.beta_r = fitted.beta_n;
-    }
+    fitted = optimistic(fit_model(profile, {.kind = ModelKind::kPollux}).model.pollux(), profile);
   } catch (const Error&) {
     return;  // no step has been timed yet
   }
@@ -64,8 +89,9 @@ std::string encode_hints(const ProfileTable& profile, const LoaderRecord& loader
                 {"maxProfiledReplicas", most_replicas},
                 {"gradientAccumulation", true},
                 {"globalBatchSize", loader.batch_size}};
-  if (loader.max_batch_size) hints["maxBatchSize"] = *loader.max_batch_size;
-  if (loader.max_local_batch_size) hints["localBszBounds"] = {1, *loader.max_local_batch_size};
+  const BatchLimits limits = recorded_limits(loader);
+  if (loader.max_batch_size) hints["maxBatchSize"] = limits.max_batch_size;
+  if (limits.max_local_batch_size) hints["localBszBounds"] = {1, *limits.max_local_batch_size};
 
   // The scheduler knows no reference batch but the initial one.
   const double variance = loader.noise.grad_var(loader.initial_batch_size);
@@ -135,12 +161,12 @@ void Hints::begin(const std::filesystem::path& directory,
   due_ = Clock::now();
 }
 
-void Hints::publish(const ProfileTable& profile, const LoaderRecord& loader) {
+void Hints::publish(const JobRecord& record, const LoaderRecord& loader) {
   pause_ = std::clamp(2 * pause_, kFirstPause, kLongestPause);
   due_ = deadline_after(pause_);
   if (destinations_->writing.exchange(true)) return;
   try {
-    std::thread(&Destinations::deliver, destinations_, profile, loader).detach();
+    std::thread(&Destinations::deliver, destinations_, corrected_profile(record), loader).detach();
   } catch (const std::system_error&) {
     destinations_->writing = false;  // there may be a thread to spare next time
   }

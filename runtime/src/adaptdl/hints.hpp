@@ -30,14 +30,14 @@ class Hints {
              const std::optional<SupervisorClient>& supervisor, int replicas, const Logger& log);
 
   /// After each optimizer step.
-  void observe(const ProfileTable& profile, const LoaderRecord& loader, Clock::time_point now) {
-    if (now >= due_) publish(profile, loader);
+  void observe(const JobRecord& record, const LoaderRecord& loader, Clock::time_point now) {
+    if (now >= due_) publish(record, loader);
   }
 
  private:
   struct Destinations;
 
-  void publish(const ProfileTable& profile, const LoaderRecord& loader);
+  void publish(const JobRecord& record, const LoaderRecord& loader);
 
   Clock::time_point due_ = Clock::time_point::max();
   Seconds pause_{0};

@@ -43,6 +43,7 @@ BatchController::BatchController(Allocation allocation, BatchLimits limits, JobR
                                  const LoaderRecord& loader, Logger log, std::launch launch)
     : allocation_(allocation),
       limits_(limits),
+      record_(record),
       loader_(loader),
       log_(std::move(log)),
       launch_(launch),
@@ -93,7 +94,8 @@ Situation BatchController::situation(Split current) {
           .limits = limits_,
           .noise = {loader_.grad_sqr(), loader_.grad_var()},
           .current = current,
-          .doubts = costs_.doubts()};
+          .doubts = costs_.doubts(),
+          .gradient_bytes = record_.gradient_bytes};
 }
 
 ProfileKey BatchController::key_of(Split split) const {
@@ -112,7 +114,7 @@ std::optional<Decision> BatchController::think(const Situation& situation) {
     // A squared norm that came out at zero is lost in the noise, and would justify any batch.
     if (situation.profile.empty() || situation.noise.sqr <= 0) return std::nullopt;
     if (!model_ || has_news(situation.profile, fitted_on_)) {
-      model_ = fit_model(situation.profile).model;
+      model_ = fit_model(situation.profile, {.gradient_bytes = situation.gradient_bytes}).model;
       fitted_on_ = situation.profile;
     }
     return decide(situation, *model_);

@@ -39,6 +39,7 @@ class BatchController {
 
   Allocation allocation_;
   BatchLimits limits_;
+  const JobRecord& record_;
   const LoaderRecord& loader_;
   Logger log_;
   std::launch launch_;

@@ -4,6 +4,7 @@
 
 #include "batch/noise.hpp"
 #include "common/agreement.hpp"
+#include "limber/runtime/internal/planning.hpp"
 
 namespace limber {
 namespace {
@@ -28,8 +29,8 @@ BatchPlanner::BatchPlanner(const JobContext& job, const MemoryGuard& memory_guar
       balances_(options.balance_replicas && job.plane.size() > 1) {
   const std::string first = on_rank_0(job.plane, "the choice of a batch size", [&] {
     std::optional<std::int64_t> cap = options.max_local_batch_size;
-    if (const auto learnt = memory_guard.cap(name_);
-        learnt && *learnt < cap.value_or(*learnt + 1)) {
+    state_.memory_cap = memory_guard.cap(name_);
+    if (const auto learnt = state_.memory_cap; learnt && *learnt < cap.value_or(*learnt + 1)) {
       cap = learnt;
       job.log.info("loader \"{}\" keeps its local batch at most {}, having run out of memory",
                    name_, *cap);
@@ -68,17 +69,13 @@ Split BatchPlanner::choose_first(std::optional<std::int64_t> cap) {
 }
 
 BatchLimits BatchPlanner::limits_now() const {
-  // Steps larger than a pass would all be short, and none of them timed. Nor should one hold a
-  // sample twice.
-  const std::int64_t smallest = state_.initial_batch_size;
-  const std::int64_t asked = *state_.max_batch_size;
-  const std::int64_t largest = std::max(
-      smallest,
-      std::min({asked, state_.pass_size().value_or(asked), state_.dataset_size.value_or(asked)}));
+  BatchLimits limits = recorded_limits(state_);
   // No replica should be padded in every step, and a lone one must be able to halve a step.
   const int replicas = job_.plane.size();
   const std::int64_t least = replicas > 1 ? replicas : least_to_halve();
-  return {state_.reference_batch_size, std::clamp(least, smallest, largest), largest, cap_};
+  limits.min_batch_size = std::clamp(least, limits.min_batch_size, limits.max_batch_size);
+  limits.max_local_batch_size = cap_;
+  return limits;
 }
 
 // Batch norm refuses a lone sample, so no half is one, unless the trainer was tuned on such

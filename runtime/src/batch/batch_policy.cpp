@@ -1,6 +1,6 @@
 #include "batch/batch_policy.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <bit>

@@ -20,6 +20,7 @@ struct Situation {
   Split current;
   /// Local batches to time again, and how much too slow each may look.
   std::map<std::int64_t, double> doubts;
+  std::optional<std::int64_t> gradient_bytes;
 };
 
 struct Decision {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "batch/irregular_time.hpp"
+#include "limber/runtime/internal/planning.hpp"
 
 namespace limber {
 namespace {
@@ -65,12 +66,19 @@ ProfileRow at_pace(ProfileRow row, double pace) {
 
 }  // namespace
 
+ProfileTable steadied_profile(const JobRecord& record) {
+  ProfileTable table = record.costs.steadied_rows;
+  table.insert(record.profile.begin(), record.profile.end());
+  std::erase_if(table, [](const auto& entry) { return entry.second == ProfileRow(); });
+  return table;
+}
+
 StepCosts::StepCosts(JobRecord& record, Allocation allocation)
     : record_(record),
       key_{allocation.num_nodes, allocation.num_replicas, 0},
       unknowns_{{.covariances = {square(kColdError)}}},
       unrest_(square(kUsualError)) {
-  for (const auto& [key, row] : known_rows()) {
+  for (const auto& [key, row] : steadied_profile(record)) {
     if (Allocation{key.num_nodes, key.num_replicas} == allocation && pace_of(row) > 0)
       add_size(key.local_bsz, std::log(pace_of(row)), kUsualError).legs = growth({}, row);
   }
@@ -171,20 +179,13 @@ double StepCosts::staleness(const Size& size) const {
   return kStaleShare * std::abs(lasting_slowness_ - size.timed_at);
 }
 
-ProfileTable StepCosts::known_rows() const {
-  ProfileTable table = record_.costs.steadied_rows;
-  table.insert(record_.profile.begin(), record_.profile.end());
-  std::erase_if(table, [](const auto& entry) { return entry.second == ProfileRow(); });
-  return table;
-}
-
 ProfileTable StepCosts::steady() {
   for (const auto& [local_bsz, size] : sizes_) {
     if (laps_ == 0 || size.legs.optim_count == 0) continue;
     record_.costs.steadied_rows[{key_.num_nodes, key_.num_replicas, local_bsz}] =
         at_pace(size.legs, std::exp(unknowns_[size.unknown].mean + mean_slowness_));
   }
-  return with_irregular_time(known_rows(), record_.costs.irregular_rows);
+  return corrected_profile(record_);
 }
 
 std::map<std::int64_t, double> StepCosts::doubts() const {

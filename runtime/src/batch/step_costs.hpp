@@ -12,6 +12,9 @@
 
 namespace limber {
 
+/// The profile, with the rows that StepCosts has corrected for drift in place of their raw ones.
+ProfileTable steadied_profile(const JobRecord& record);
+
 /// Estimates what a step costs at each local batch of one allocation, on a machine whose speed
 /// drifts. A Kalman filter takes the logarithm of each lap's pace for the sum of two unknowns: the
 /// machine's slowness, which wanders, and the size's level, which stays. What a lap takes beyond
@@ -28,8 +31,7 @@ class StepCosts {
   /// Whether the size in use has run a lap since it was taken up.
   [[nodiscard]] bool has_lap() const { return laps_here_ > 0; }
 
-  /// Updates the record, and returns the profile as if it had all been timed at one speed, and
-  /// the irregular time had been spread evenly.
+  /// Updates the record, and returns its corrected_profile.
   ProfileTable steady();
 
   /// The local batches that are due to be timed again, and how much too slow each may look: 0.1
@@ -63,7 +65,6 @@ class StepCosts {
   void forget_stale_sizes();
   [[nodiscard]] bool is_held() const;
   [[nodiscard]] double staleness(const Size& size) const;
-  [[nodiscard]] ProfileTable known_rows() const;
 
   JobRecord& record_;
   ProfileKey key_;  // in use

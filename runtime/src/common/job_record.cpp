@@ -29,12 +29,13 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(LoaderRecord, dataset_size, pass
                                                 effective_samples, section, shuffle, batch_size,
                                                 initial_batch_size, reference_batch_size,
                                                 max_batch_size, max_local_batch_size, noise,
-                                                steps_per_epoch, order)
+                                                steps_per_epoch, order, memory_cap)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(ResumePoint, section, event)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(JobRecord, seed, step, samples, progress, epoch,
                                                 epoch_begun, launches, skipped_in_a_row,
                                                 finish_reason, section, resume_point, inexact,
-                                                last_finite_step, done_once, loaders)
+                                                last_finite_step, done_once, loaders,
+                                                gradient_bytes)
 
 double NoiseRecord::grad_sqr() const {
   return weight > 0 ? std::max(0.0, grad_sqr_sum / weight) : 0;

@@ -192,6 +192,12 @@ void StepEngine::check_gradients(std::span<Gradients* const> gradients) {
     reduced_.push_back(next);
   }
   if (reduced_.empty()) throw UsageError("step.reduce needs at least one Gradients");
+  std::int64_t bytes = 0;
+  for (Gradients* each : reduced_) {
+    const bool halves = core_of(*each).options.element == ElementType::kBfloat16;
+    bytes += static_cast<std::int64_t>(core_of(*each).size) * (halves ? 2 : 4);
+  }
+  if (bytes > 0) core_.job.record.gradient_bytes = bytes;
 }
 
 bool StepEngine::reduce(std::span<Gradients* const> gradients) {
@@ -359,7 +365,7 @@ void StepEngine::commit() {
                         samples == planner_.current().batch_size && planner_.settled();
   core_.stops.note_step_time(seconds_between(step_began_, now));
   planner_.observe(ordinary ? std::optional(interval) : std::nullopt, now);
-  core_.hints.observe(record.profile, state_, now);
+  core_.hints.observe(record, state_, now);
   const bool shown = core_.telemetry.shows_progress(now) && core_.position.in_loop();
   core_.telemetry.end_step(state_, shown ? core_.position.fraction_done() : 0, now);
 }

@@ -48,7 +48,8 @@ struct LoaderRecord {
   std::optional<std::int64_t> max_local_batch_size;
   NoiseRecord noise;
   std::optional<std::int64_t> steps_per_epoch;
-  std::optional<OrderRecord> order;  ///< Without one, each pass is an order.
+  std::optional<OrderRecord> order;        ///< Without one, each pass is an order.
+  std::optional<std::int64_t> memory_cap;  ///< On the local batch, learnt by running out of memory.
 
   /// The samples in a pass. Unset for a stream that only its trainer ends.
   [[nodiscard]] std::optional<std::int64_t> pass_size() const {
@@ -105,6 +106,7 @@ struct JobRecord {
   std::map<std::string, LoaderRecord> loaders;
   ProfileTable profile;
   CostRecord costs;
+  std::optional<std::int64_t> gradient_bytes;  ///< What the last step reduced.
 };
 
 /// The name of the checkpoint state that holds the JobRecord, as JSON.
