@@ -116,6 +116,32 @@ TEST_F(FitCli, JobsAndTheirInspectedTablesMerge) {
   EXPECT_EQ(json::parse(piped.out), whole);
 }
 
+TEST_F(FitCli, DrawsTheTimingsTheFitAndItsIntervals) {
+  const std::string directory = job("<b>job", {.profile = kProfile});
+  const std::string page = scratch_ / "fit.html";
+  ASSERT_EQ(limber({"fit", directory, "--report", page}).status, 0);
+  const std::string html = read_file(page);
+  const auto count = [&](const std::string& text) {
+    int found = 0;
+    for (auto at = html.find(text); at != std::string::npos; at = html.find(text, at + 1)) ++found;
+    return found;
+  };
+  // Five allocations by batch, one node by replicas, and three sizes of node by their number.
+  EXPECT_EQ(count("<figure>"), 9);
+  for (const char* part : {"90% interval", "predicted", "measured"}) {
+    EXPECT_EQ(count(std::string("<title>") + part + "</title>"), 9) << part;
+  }
+  EXPECT_EQ(count("h.01M"), 5 * 2 + 2 + 2);  // between the dots of one chart
+  EXPECT_THAT(html, AllOf(HasSubstr("16 replicas on 4 nodes"), HasSubstr("&#60;b&#62;job"),
+                          HasSubstr("To settle it, time 8 nodes")));
+
+  const std::string table = file("t.csv", "placement,local_bsz,step_time\n1,1,1\n");
+  ASSERT_EQ(limber({"fit", table, "--report", page}).status, 0);
+  EXPECT_THAT(read_file(page), ::testing::Not(ContainsRegex("nan|inf|Nothing to draw")));
+  expect_refused({"fit", table, "--report", table}, "--report is");
+  expect_refused({"fit", table, "--report", page, "-o", page}, "must differ from --output");
+}
+
 TEST_F(FitCli, PredictsInTheInputsOrder) {
   const std::string configs = file("c.csv", "placement,local_bsz\n44,64\n1,20\n44,64\n");
   const Outcome outcome = limber({"predict", fitted_model(), configs});
@@ -160,6 +186,71 @@ TEST_F(FitCli, PlansAJobWithItsOwnLimitsAndNoise) {
                            "--max-local-batch-size", "64", "--reference-batch-size", "16",
                            "--noise-scale", "300"}));
   EXPECT_EQ(json_of({"plan", directory, "--reference-batch-size", "64"})["noise_scale"], 300);
+}
+
+TEST_F(FitCli, PlansAndFitsGoByWhatTheControllerKnows) {
+  JobRecord record{.loaders = {{"train", kLoader}}, .profile = kProfile};
+  const std::string steady = job("steady", record);
+  record.costs.steadied_rows = kProfile;
+  for (auto& [key, row] : record.profile) row.optim_step_time *= key.local_bsz > 8 ? 3 : 1;
+  const std::string drifted = job("drifted", record);
+  EXPECT_EQ(json_of({"plan", drifted}), json_of({"plan", steady}));
+  EXPECT_EQ(json_of({"fit", drifted}), json_of({"fit", steady}));
+
+  record.loaders["train"].dataset_size = 500;
+  record.loaders["train"].memory_cap = 24;
+  const json plan = json_of({"plan", job("limited", record)});
+  EXPECT_EQ(plan["max_batch_size"], 500);
+  EXPECT_EQ(plan["max_local_batch_size"], 24);
+}
+
+TEST_F(FitCli, APlanAccumulatesOnlyOverTheCap) {
+  const std::string table = file("t.csv",
+                                 "placement,local_bsz,step_time,sync_time\n"
+                                 "4,4,0.081,0.04\n4,16,0.321,0.16\n4,64,1.281,0.64\n");
+  ASSERT_EQ(limber({"fit", table, "-o", model_}).status, 0);
+  Arguments plan{"plan", model_, "--batch-size", "256", "--replicas", "4"};
+  EXPECT_EQ(json_of(plan)["allocations"][0]["accum_steps"], 0);
+  plan.insert(plan.end(), {"--max-local-batch-size", "40"});
+  EXPECT_EQ(json_of(plan)["allocations"][0]["accum_steps"], 1);
+}
+
+TEST_F(FitCli, TakesTheLinksSpeedAndKnowsAJobsGradient) {
+  JobRecord record{.loaders = {{"a", kLoader}}, .profile = profile_of({{1, 1}, {1, 2}})};
+  const std::string old = job("old", record);
+  record.gradient_bytes = 100'000'000;
+  const std::string known = job("known", record);
+  EXPECT_THAT(limber({"fit", old}).out, HasSubstr("(--link-gbps) and the gradient's size"));
+  EXPECT_THAT(limber({"plan", known}).out, HasSubstr("the link's speed (--link-gbps).\n"));
+  EXPECT_EQ(json_of({"fit", known, "--link-gbps", "1"}),
+            json_of({"fit", old, "--link-gbps", "1", "--gradient-mb", "100"}));
+  const auto speedup = [&](const char* gbps) -> double {
+    return json_of({"plan", known, "--replicas", "4", "--replicas-per-node", "2", "--link-gbps",
+                    gbps})["allocations"][0]["speedup"];
+  };
+  EXPECT_LT(speedup("1"), 0.5);
+  EXPECT_GT(speedup("400"), 2);
+  expect_refused({"fit", old, "--link-gbps", "1"}, "--link-gbps needs --gradient-mb");
+  expect_refused({"fit", known, "--link-gbps", "nan"}, "--link-gbps is nan");
+  expect_refused({"fit", known, "--gradient-mb", "0"}, "--gradient-mb is 0");
+  expect_refused({"plan", fitted_model(), "--link-gbps", "1"}, "give them to limber fit");
+}
+
+TEST_F(FitCli, PicksOneGroupOfATableOrOfSeveral) {
+  const std::string header = "GPU type,GPUs,local_bsz,step_time\n";
+  const std::string fast = file("fast.csv", header + "A100,1,8,0.1\nA100,16,16,0.2\n");
+  const std::string slow = file("slow.csv", header + "T4,1,8,0.4\n");
+  const std::string both = file("both.csv", read_file(fast) + read_file(slow));
+  expect_refused({"fit", both}, R"(both.csv: the column "GPU type" tells groups apart)");
+  expect_refused({"fit", fast, slow}, R"(--where "GPU type=A100")");
+  EXPECT_EQ(limber({"fit", "--where", "gpu_type=a100", both}).out, limber({"fit", fast}).out);
+  EXPECT_EQ(limber({"fit", both, "--ignore-column", "GPU type"}).status, 0);
+
+  ASSERT_EQ(limber({"fit", fast, "--replicas-per-node", "8", "-o", model_}).status, 0);
+  EXPECT_EQ(json::parse(read_file(model_))["measured"]["max_nodes"], 2);
+  EXPECT_THAT(limber({"predict", model_, fast, "--replicas-per-node", "8"}).out,
+              HasSubstr("\n2,16,16,0.2"));
+  expect_refused({"fit", fast, "--replicas-per-node", "0"}, "--replicas-per-node is 0");
 }
 
 TEST_F(FitCli, PlansForThroughputWithoutNoiseAndSaysSo) {

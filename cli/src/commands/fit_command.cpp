@@ -1,3 +1,6 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <memory>
@@ -8,6 +11,7 @@
 #include "limber/base/internal/check.hpp"
 #include "limber/base/internal/files.hpp"
 #include "limber/fit/fit.hpp"
+#include "report/fit_page.hpp"
 
 namespace limber::cli {
 namespace {
@@ -17,7 +21,12 @@ using nlohmann::json;
 struct FitArguments {
   std::vector<std::string> inputs;
   std::optional<std::string> output;
+  std::optional<std::string> report;
   std::string model = "default";
+  std::vector<std::string> where;
+  std::vector<std::string> ignored_columns;
+  std::optional<int> replicas_per_node;
+  LinkArguments link;
   bool json = false;
 };
 
@@ -92,32 +101,48 @@ json fit_to_json(const FitResult& fit, const std::vector<std::string>& notes) {
   return root;
 }
 
-// The model replaces what is at that path, which must not cost anyone their timings or a device.
-void check_output(const std::string& output, const std::vector<std::string>& inputs) {
+// The file replaces what is at that path, which must not cost anyone their timings or a device.
+void check_output(std::string_view flag, const std::string& output,
+                  const std::vector<std::string>& inputs) {
   std::error_code absent;
   const auto status = std::filesystem::status(output, absent);
   const std::string shown = fmt::format("\"{}\"", output);
-  require(!output.empty() && (!exists(status) || is_regular_file(status)), "--output", shown,
+  require(!output.empty() && (!exists(status) || is_regular_file(status)), flag, shown,
           "be a regular file");
   const auto is_output = [&](const std::string& input) {
     return std::filesystem::equivalent(input, output, absent);
   };
-  require(std::ranges::none_of(inputs, is_output), "--output", shown, "not be one of the inputs");
+  require(std::ranges::none_of(inputs, is_output), flag, shown, "not be one of the inputs");
+}
+
+// Through any symbolic link, which a rename onto it would replace.
+std::filesystem::path resolved(const std::string& path) {
+  return std::filesystem::weakly_canonical(std::filesystem::absolute(path));
 }
 
 int fit(const FitArguments& arguments) {
   require(arguments.model == "default" || arguments.model == "pollux", "--model",
           fmt::format("\"{}\"", arguments.model), "be default or pollux");
-  if (arguments.output) check_output(*arguments.output, arguments.inputs);
+  if (arguments.output) check_output("--output", *arguments.output, arguments.inputs);
+  if (arguments.report) check_output("--report", *arguments.report, arguments.inputs);
+  if (arguments.output && arguments.report) {
+    require(resolved(*arguments.output) != resolved(*arguments.report), "--report",
+            fmt::format("\"{}\"", *arguments.report), "differ from --output");
+  }
   std::vector<std::string> notes;
-  const FitResult result =
-      fit_model(load_profile(arguments.inputs, notes),
-                {.kind = arguments.model == "pollux" ? ModelKind::kPollux : ModelKind::kDefault,
-                 .report_left_out = true});
+  const Timings timings = load_timings(
+      arguments.inputs,
+      {{arguments.where, arguments.ignored_columns}, checked_per_node(arguments.replicas_per_node)},
+      notes);
+  FitOptions options = arguments.link.fit_options(timings.gradient_bytes);
+  options.kind = arguments.model == "pollux" ? ModelKind::kPollux : ModelKind::kDefault;
+  options.report_left_out = true;
+  const FitResult result = fit_model(timings.profile, options);
   notes.insert(notes.end(), result.notes.begin(), result.notes.end());
-  if (arguments.output) {
-    // Through any symbolic link, which a rename onto it would replace.
-    replace_file(std::filesystem::weakly_canonical(*arguments.output), encode_model(result.model));
+  if (arguments.output) replace_file(resolved(*arguments.output), encode_model(result.model));
+  if (arguments.report) {
+    const std::string title = fmt::format("Step times of {}", fmt::join(arguments.inputs, ", "));
+    replace_file(resolved(*arguments.report), render_fit(title, timings.profile, result, notes));
   }
 
   if (arguments.json) {
@@ -134,20 +159,32 @@ int fit(const FitArguments& arguments) {
 
 Command fit_command() {
   const auto arguments = std::make_shared<FitArguments>();
-  return {.name = "fit",
-          .summary = "Fit a model of step time to jobs or to tables of timings",
-          .example =
-              "limber fit runs/mnist --output model.json\n"
-              "limber fit timings.csv more.tsv --model pollux --json",
-          .arguments = {{"INPUT", &arguments->inputs,
-                         "Job directories, or tables with the columns num_nodes, num_replicas, "
-                         "local_bsz, step_time and optionally sync_time (- for standard input)",
-                         true},
-                        {"-o,--output", &arguments->output, "Write the model to this JSON file"},
-                        {"--model", &arguments->model,
-                         "default, or pollux for the seven published parameters"},
-                        {"--json", &arguments->json, "Print one JSON object"}},
-          .run = [arguments] { return fit(*arguments); }};
+  return {
+      .name = "fit",
+      .summary = "Fit a model of step time to jobs or to tables of timings",
+      .example =
+          "limber fit runs/mnist --output model.json\n"
+          "limber fit timings.csv --where gpu=A100 --link-gbps 25 --gradient-mb 440\n"
+          "limber fit timings.csv more.tsv --model pollux --json",
+      .arguments = {{"INPUT", &arguments->inputs,
+                     "Job directories, or tables with the columns num_nodes, num_replicas, "
+                     "local_bsz, step_time and optionally sync_time (- for standard input)",
+                     true},
+                    {"-o,--output", &arguments->output, "Write the model to this JSON file"},
+                    {"--report", &arguments->report,
+                     "Draw the timings, the fit and its intervals in this HTML file"},
+                    {"--model", &arguments->model,
+                     "default, or pollux for the seven published parameters"},
+                    {"--where", &arguments->where,
+                     "Keep a table's rows with COLUMN=VALUE, such as gpu=A100; may be repeated"},
+                    {"--ignore-column", &arguments->ignored_columns,
+                     "Average over this column, though it tells groups apart; may be repeated"},
+                    {"--replicas-per-node", &arguments->replicas_per_node,
+                     "What a node holds, for a table that counts no nodes (default: all)"},
+                    {"--link-gbps", &arguments->link.link_gbps, kLinkHelp},
+                    {"--gradient-mb", &arguments->link.gradient_mb, kGradientHelp},
+                    {"--json", &arguments->json, "Print one JSON object"}},
+      .run = [arguments] { return fit(*arguments); }};
 }
 
 }  // namespace limber::cli

@@ -14,7 +14,7 @@
 #include "limber/base/internal/fresh_look.hpp"
 #include "limber/fit/fit.hpp"
 #include "limber/fit/goodput.hpp"
-#include "limber/runtime/internal/job_record.hpp"
+#include "limber/runtime/internal/planning.hpp"
 
 namespace limber::cli {
 namespace {
@@ -33,6 +33,7 @@ struct PlanArguments {
   std::optional<int> max_replicas;
   std::optional<int> replicas_per_node;
   double min_return = ScalingOptions{}.min_return;
+  LinkArguments link;
   bool json = false;
 };
 
@@ -68,10 +69,15 @@ std::optional<LoaderRecord> choose_loader(const JobRecord& record,
 Source load_source(const PlanArguments& arguments) {
   if (!is_folder(arguments.input)) {
     if (arguments.loader) throw UsageError("--loader needs a job directory, not a model file");
+    if (arguments.link.link_gbps || arguments.link.gradient_mb) {
+      throw UsageError(
+          "--link-gbps and --gradient-mb need a job directory; for a model file, give them to "
+          "limber fit");
+    }
     return {load_model(arguments.input)};
   }
   const JobRecord record = read_job_record(arguments.input);
-  FitResult fit = fit_model(record.profile);
+  FitResult fit = fit_job(record, arguments.link.fit_options(record.gradient_bytes));
   return {fit.model, choose_loader(record, arguments.loader), std::move(fit.notes),
           std::move(fit.gaps)};
 }
@@ -85,16 +91,18 @@ BatchLimits limits_of(const PlanArguments& arguments, const std::optional<Loader
   if (!loader && !arguments.batch_size) {
     throw UsageError("--batch-size is required, because only a job directory records its own");
   }
-  const LoaderRecord job = loader.value_or(LoaderRecord{});
-  const std::int64_t least = arguments.batch_size.value_or(job.initial_batch_size);
+  const BatchLimits job = loader ? recorded_limits(*loader) : BatchLimits{};
+  const std::int64_t least = arguments.batch_size.value_or(job.min_batch_size);
+  const bool adapts = loader && loader->max_batch_size;
   const std::int64_t most =
-      arguments.max_batch_size.value_or(std::max(least, job.max_batch_size.value_or(least)));
+      arguments.max_batch_size.value_or(adapts ? std::max(least, job.max_batch_size) : least);
   require(most >= least, "--max-batch-size", most,
           fmt::format("be at least the batch size ({})", least));
   return {
       arguments.reference_batch_size.value_or(loader ? job.reference_batch_size : least), least,
       most,
-      arguments.max_local_batch_size ? arguments.max_local_batch_size : job.max_local_batch_size};
+      arguments.max_local_batch_size ? arguments.max_local_batch_size : job.max_local_batch_size,
+      Accumulation::kOnlyOverCap};
 }
 
 std::optional<GradientNoise> noise_of(const PlanArguments& arguments,
@@ -275,6 +283,8 @@ Command plan_command() {
            {"--replicas-per-node", &a->replicas_per_node,
             "What a node holds (default: as measured across nodes, or else all)"},
            {"--min-return", &a->min_return, "The speed-up that a replica must add to pay"},
+           {"--link-gbps", &a->link.link_gbps, kLinkHelp},
+           {"--gradient-mb", &a->link.gradient_mb, kGradientHelp},
            {"--json", &a->json, "Print one JSON object"}},
       .run = [a] { return plan(*a); }};
 }

@@ -12,12 +12,14 @@ namespace {
 struct PredictArguments {
   std::string model;
   std::string configs;
+  std::optional<int> replicas_per_node;
 };
 
 int predict(const PredictArguments& arguments) {
   const ThroughputModel model = load_model(arguments.model);
   std::vector<std::string> notes;
-  const std::vector<ProfileKey> keys = load_keys(arguments.configs, notes);
+  const std::vector<ProfileKey> keys =
+      load_keys(arguments.configs, checked_per_node(arguments.replicas_per_node), notes);
   print_notes(notes);
   fmt::print("num_nodes,num_replicas,local_bsz,step_time,low,high\n");
   for (const auto& [nodes, replicas, local_bsz] : keys) {
@@ -39,7 +41,9 @@ Command predict_command() {
                         {"CONFIGS", &arguments->configs,
                          "A table with the columns num_nodes, num_replicas and local_bsz (- for "
                          "standard input)",
-                         true}},
+                         true},
+                        {"--replicas-per-node", &arguments->replicas_per_node,
+                         "What a node holds, for a table that counts no nodes (default: all)"}},
           .run = [arguments] { return predict(*arguments); }};
 }
 

@@ -46,6 +46,7 @@ svg text { font-size: 11px; fill: var(--muted); }
 .run4 { stroke: #b59a00; } .run5 { stroke: #19a7b8; } .run6 { stroke: #e0404f; }
 .run7 { stroke: var(--grey); } .dashed { stroke-dasharray: 5 5; }
 .lone { stroke-width: 6; }
+.band { fill: var(--blue); fill-opacity: 0.16; stroke: none; }
 .ideal { stroke: var(--grey); stroke-width: 1; stroke-dasharray: 3 4; }
 .restart { stroke: var(--orange); stroke-width: 1.5; stroke-dasharray: 4 3; }
 .scrolls { overflow-x: auto; }

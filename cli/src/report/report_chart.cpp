@@ -97,7 +97,8 @@ std::vector<Chart::Dot> thinned(const std::vector<Chart::Dot>& dots, const Axis&
   double column = -1;
   double count = 0;
   for (const Chart::Dot& dot : dots) {
-    if (!(std::abs(dot.y) < kLargest && dot.x >= 0 && dot.x <= x_axis.high)) continue;
+    if (!(std::abs(dot.y) < kLargest && x_axis.share(dot.x) >= 0 && x_axis.share(dot.x) <= 1))
+      continue;
     if (const double own = std::floor(x_axis.share(dot.x) * kColumns); own > column) {
       column = own;
       count = 1;
@@ -138,11 +139,18 @@ std::string render_launches(const std::vector<Chart::Launch>& launches, const Ax
 
 std::string render_chart(const Chart& chart) {
   Axis x_axis = axis_over(0, chart.x_max);
-  if (chart.whole_x) x_axis.tick = std::ceil(x_axis.tick);
+  if (chart.logarithmic_from > 0) {
+    x_axis = axis_over(std::log10(chart.logarithmic_from), std::log10(chart.x_max));
+    x_axis.logarithmic = true;
+  }
+  if (chart.whole_x || x_axis.logarithmic) x_axis.tick = std::ceil(x_axis.tick);
   std::vector<Chart::Line> lines;
   for (const Chart::Line& line : chart.lines) {
     std::vector<Chart::Dot> dots = thinned(line.dots, x_axis);
-    if (!dots.empty()) lines.push_back({std::move(dots), line.style, line.tooltip});
+    // A band's outline goes back along its floor.
+    const std::vector<Chart::Dot> floor = thinned(line.floor, x_axis);
+    dots.insert(dots.end(), floor.rbegin(), floor.rend());
+    if (!dots.empty()) lines.push_back({std::move(dots), line.style, line.tooltip, line.joined});
   }
   if (lines.empty()) return muted("Nothing to draw yet.");
   const Axis y_axis = y_axis_for(chart, lines);
@@ -164,8 +172,11 @@ std::string render_chart(const Chart& chart) {
   for (const Chart::Line& line : lines) {
     std::string path;
     for (const Chart::Dot& dot : line.dots) {
-      path += fmt::format("{}{:.0f} {:.1f}", path.empty() ? 'M' : 'L', 1000 * x_axis.share(dot.x),
-                          y_of(dot.y));
+      path += fmt::format("{}{:.0f} {:.1f}",
+                          path.empty()  ? "M"
+                          : line.joined ? "L"
+                                        : "h.01M",
+                          1000 * x_axis.share(dot.x), y_of(dot.y));
     }
     // The closing stroke of next to no length makes a lone dot visible.
     svg += fmt::format(R"(<path class="line {}{}" d="{}h.01"><title>{}</title></path>)", line.style,

@@ -14,6 +14,8 @@ struct Chart {
     std::vector<Dot> dots;  ///< By x. Those that are not finite are left out.
     std::string style;      ///< CSS classes.
     std::string tooltip;
+    bool joined = true;
+    std::vector<Dot> floor;  ///< If given, the area between these and the dots is drawn.
   };
   struct Launch {
     double x = 0;
@@ -28,6 +30,7 @@ struct Chart {
   bool may_be_logarithmic = false;  ///< If the values are positive, and differ tenfold.
   std::vector<Line> lines;
   std::vector<Launch> launches;
+  double logarithmic_from = 0;  ///< If above 0, the x axis is logarithmic and starts here.
 };
 
 /// An inline SVG that fills any width, and whose size is bounded however many dots a line has.

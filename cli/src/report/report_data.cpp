@@ -10,6 +10,7 @@
 #include "limber/base/error.hpp"
 #include "limber/base/internal/files.hpp"
 #include "limber/checkpoint/internal/survey.hpp"
+#include "limber/runtime/internal/planning.hpp"
 
 namespace limber::cli {
 namespace {
@@ -44,13 +45,11 @@ std::optional<JobRecord> latest_record(const std::filesystem::path& directory,
 
 void predict(ReportData& data) {
   const JobRecord& record = *data.record;
-  data.fit = fit_model(record.profile);
+  data.fit = fit_job(record);
   if (record.loaders.empty()) return;
   const auto& [name, loader] = *std::ranges::max_element(
       record.loaders, {}, [](const auto& entry) { return entry.second.effective_samples; });
-  const BatchLimits limits{loader.reference_batch_size, loader.initial_batch_size,
-                           loader.max_batch_size.value_or(loader.initial_batch_size),
-                           loader.max_local_batch_size};
+  const BatchLimits limits = recorded_limits(loader);
   std::optional<GradientNoise> noise;
   if (loader.noise.weight > 0) noise = {loader.grad_sqr(), loader.grad_var()};
   const ThroughputModel& model = data.fit->model;

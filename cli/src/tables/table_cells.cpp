@@ -1,6 +1,7 @@
 #include "table_cells.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 
@@ -90,6 +91,15 @@ std::string quoted(std::string_view cell) {
     text += plain ? std::string(1, static_cast<char>(byte)) : fmt::format("\\x{:02x}", byte);
   }
   return text + (cell.size() > kLongest ? "...\"" : "\"");
+}
+
+std::string listed(const std::vector<std::string>& cells) {
+  constexpr std::size_t kMostListed = 8;
+  std::vector<std::string> shown;
+  for (std::size_t i = 0; i < std::min(cells.size(), kMostListed); ++i) {
+    shown.push_back(tables::quoted(cells[i]));
+  }
+  return fmt::format("{}{}", fmt::join(shown, ", "), cells.size() > kMostListed ? ", ..." : "");
 }
 
 }  // namespace limber::tables

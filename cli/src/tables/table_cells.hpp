@@ -2,6 +2,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace limber::tables {
 
@@ -21,5 +22,8 @@ bool is_missing(std::string_view cell);
 
 /// The start of a cell in quotes, made safe for a terminal.
 std::string quoted(std::string_view cell);
+
+/// The first few cells, each quoted.
+std::string listed(const std::vector<std::string>& cells);
 
 }  // namespace limber::tables

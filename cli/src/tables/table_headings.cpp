@@ -10,11 +10,21 @@ namespace {
 
 // Each column's own name, then its spellings as letters_of gives them, the surest first.
 constexpr std::array<std::pair<std::string_view, std::string_view>, kNumColumns> kColumns{{
-    {"num_nodes", " nodes node nodecount hosts machines "},
+    {"num_nodes", " nodes node nodecount hosts machines servers instances "},
     {"num_replicas",
      " replicas replica replicacount gpus gpucount totalgpus workers ranks "
-     "worldsize "},
+     "worldsize totalreplicas "},
     {"placement", " placement placements "},
+    {"replicas_per_node",
+     " replicaspernode gpuspernode gpupernode gpusnode gpunode gpusperhost gpuspermachine "
+     "gpusperserver devicespernode workerspernode rankspernode procpernode procspernode "
+     "processespernode taskspernode localworldsize "},
+    {"global_batch_size",
+     " globalbatchsize globalbatch globalbsz globalbs gbs totalbatchsize totalbatch totalbsz "
+     "totaltrainbatchsize effectivebatchsize effectivebatch batchsizeglobal batchsizetotal "},
+    {"accumulation_steps",
+     " accumulationsteps accumsteps accumulation gradaccum gradaccumsteps gradacc gradaccsteps "
+     "gradientaccumulation gradientaccumulationsteps microbatches "},
     {"local_bsz",
      " localbsz localbs localbatch localbatchsize atomicbsz microbatch microbatchsize "
      "batchperreplica batchsizeperreplica perreplicabatchsize batchpergpu "
@@ -22,6 +32,9 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, kNumColumns>
     {"steps", " steps stepcount count "},
     {"accum_count", " accumcount "},
     {"optim_count", " optimcount "},
+    {"throughput", ""},  // parse_rate knows these three
+    {"throughput_per_replica", ""},
+    {"steps_per_second", ""},
     {"step_time", " steptime timeperstep stepduration iterationtime itertime "},
     {"sync_time", " synctime syncduration synchronizationtime synchronisationtime allreducetime "},
     {"accum_step_time", " accumsteptime "},
@@ -67,6 +80,13 @@ bool remove_ending(std::string_view& letters, std::initializer_list<std::string_
   return found != endings.end();
 }
 
+bool remove_start(std::string_view& letters, std::initializer_list<std::string_view> starts) {
+  const auto* const found =
+      std::ranges::find_if(starts, [&](auto start) { return letters.starts_with(start); });
+  if (found != starts.end()) letters.remove_prefix(found->size());
+  return found != starts.end();
+}
+
 bool remove_per_step(std::string_view& letters) {
   if (!remove_ending(letters, {"step", "iteration", "iter", "it"})) return false;
   remove_ending(letters, {"per"});
@@ -84,9 +104,9 @@ std::optional<Heading> qualified(const std::string& name, std::string_view quali
   if (!unit && !samples && !qualifier.empty()) return std::nullopt;
   const bool shortened = unit && (name == "step" || name == "sync");
   auto heading = column_spelled(shortened ? name + "time" : name);
-  if (!heading || (samples ? heading->column != kLocalBatch : heading->column < kStepTime)) {
-    return std::nullopt;
-  }
+  if (!heading) return std::nullopt;
+  const bool is_batch = heading->column == kLocalBatch || heading->column == kGlobalBatch;
+  if (samples ? !is_batch : heading->column < kStepTime) return std::nullopt;
   heading->unit = unit;
   heading->match = std::min(heading->match, shortened ? Match::kSynonym : Match::kVariant);
   return heading;
@@ -98,9 +118,44 @@ std::string_view column_name(Column column) {
   return kColumns[column].first;
 }
 
+std::optional<Column> parse_rate(std::string_view cell) {
+  std::string spelled;
+  for (const char byte : cell) spelled += byte == '/' ? "per" : std::string(1, byte);
+  spelled = letters_of(spelled);
+  bool per_replica = false;
+  for (const std::string_view each :
+       {"pergpu", "perreplica", "perdevice", "perworker", "perrank"}) {
+    const std::size_t at = spelled.find(each);
+    if (at != std::string::npos) spelled.erase(at, each.size());
+    per_replica = per_replica || at != std::string::npos;
+  }
+  std::string_view rest = spelled;
+  while (remove_start(rest, {"mean", "average", "avg", "total", "global", "aggregate", "overall",
+                             "training", "train"})) {
+  }
+  remove_ending(rest, {"mean", "avg", "total"});
+  const bool named = remove_start(rest, {"throughput"}) || remove_ending(rest, {"throughput"});
+  remove_start(rest, {"speed", "performance", "perf"});
+  if (named) remove_start(rest, {"in"});
+  const Column of_samples = per_replica ? kReplicaThroughput : kThroughput;
+  if ((named && rest.empty()) || is_listed(rest, " fps ips ")) return of_samples;
+  // Without "per", "step (s)" and "images" are no rates.
+  const bool per = remove_ending(rest, {"persecond", "persec", "pers"});
+  if (!per && !(remove_ending(rest, {"second", "sec", "s"}) && rest.ends_with('s'))) {
+    return std::nullopt;
+  }
+  remove_ending(rest, {"s"});
+  if (is_listed(rest, " sample image img im example sequence seq sentence item frame record ")) {
+    return of_samples;
+  }
+  if (is_listed(rest, " step iteration iter it batche batch ") && per) return kStepRate;
+  return std::nullopt;
+}
+
 std::optional<Heading> parse_heading(std::string_view cell) {
   const std::string letters = letters_of(cell);
   if (letters.size() > 48) return std::nullopt;
+  if (const auto rate = parse_rate(cell)) return Heading{*rate};
   // The letters of "step (s)" and "step_s" spell the column of step counts.
   const bool step_in_seconds = letters == "steps" && cell.find_first_of("([_") < cell.size();
   if (auto heading = column_spelled(letters); heading && !step_in_seconds) return heading;

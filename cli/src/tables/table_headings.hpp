@@ -9,10 +9,16 @@ enum Column {
   kNodes,
   kReplicas,
   kPlacement,
-  kLocalBatch,
+  kReplicasPerNode,
+  kGlobalBatch,
+  kAccumulation,
+  kLocalBatch,  // this and all earlier columns tell the configuration
   kStepCount,
   kAccumCount,
   kOptimCount,
+  kThroughput,  // this and all later columns may hold fractions
+  kReplicaThroughput,
+  kStepRate,
   kStepTime,  // this and all later columns hold times
   kSyncTime,
   kAccumStepTime,
@@ -46,6 +52,9 @@ struct Heading {
 
 /// The column that a header cell names, whatever its case, spacing and punctuation.
 std::optional<Heading> parse_heading(std::string_view cell);
+
+/// The column of a rate such as "images/s" or "Throughput per GPU".
+std::optional<Column> parse_rate(std::string_view cell);
 
 /// The unit that a cell such as "ms" or "(seconds)" names.
 std::optional<Unit> parse_unit(std::string_view cell);

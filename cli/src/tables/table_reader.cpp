@@ -1,6 +1,7 @@
 #include "table_reader.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
@@ -14,7 +15,6 @@ namespace {
 
 constexpr std::size_t kTopBytes = std::size_t{1} << 18;
 constexpr int kHeaderSearchRecords = 200;
-constexpr std::size_t kMostListed = 8;
 
 // The whole lines at the start, by which a table's form is judged.
 std::string_view top_of(std::string_view text) {
@@ -32,12 +32,16 @@ bool is_number(const std::string& cell) {
   return parse_number(cell, '.').has_value();
 }
 
-std::string listed(const std::vector<std::string>& cells) {
-  std::vector<std::string> shown;
-  for (std::size_t i = 0; i < std::min(cells.size(), kMostListed); ++i) {
-    shown.push_back(tables::quoted(cells[i]));
+std::pair<std::string_view, std::string_view> number_and_suffix(std::string_view cell) {
+  const std::size_t end = cell.find_last_of("0123456789.") + 1;
+  return {cell.substr(0, end), cell.substr(end)};
+}
+
+std::string_view advice_for(Column missing) {
+  if (missing == kLocalBatch) {
+    return ". A batch size must say which it is: local_bsz or global_batch_size";
   }
-  return fmt::format("{}{}", fmt::join(shown, ", "), cells.size() > kMostListed ? ", ..." : "");
+  return missing == kStepTime ? ". Samples or steps a second would also do, but not tokens" : "";
 }
 
 struct Header {
@@ -59,7 +63,7 @@ Header find_header(std::string_view top, Needs needs) {
     for (int i = 0; i < kHeaderSearchRecords && next_tidy(reader, record); ++i) {
       const Layout layout(record, needs);
       // A title's words can spell every column, but in a header they are the majority.
-      if (separator == ' ' && std::ssize(layout.others) >= layout.known) continue;
+      if (separator == ' ' && std::ssize(layout.other_headings()) >= layout.known) continue;
       if (rank(layout, record.line) > rank(best.layout, best.record.line)) {
         best = {record, layout, separator};
       }
@@ -125,7 +129,7 @@ char find_decimal_mark(std::string_view top, const Header& header) {
       if (!parse_number(number, '.')) continue;
       has_comma = has_comma || number.find(',') != std::string_view::npos;
       if (const char mark = proven_decimal_mark(number)) proven.insert(mark);
-      if (column < kStepTime && implied == 0) implied = mark_that_makes_whole(number);
+      if (column < kThroughput && implied == 0) implied = mark_that_makes_whole(number);
     }
   }
   if (!proven.empty()) return proven.size() == 1 ? *proven.begin() : '\0';
@@ -136,37 +140,6 @@ char find_decimal_mark(std::string_view top, const Header& header) {
 }
 
 }  // namespace
-
-Layout::Layout(const Record& header, Needs needs) : width(header.cells.size()) {
-  std::array<bool, kNumColumns> tied{};
-  for (std::size_t index = 0; index < width; ++index) {
-    const std::string& cell = header.cells[index];
-    const std::optional<Heading> heading = parse_heading(cell);
-    if (!heading) {
-      if (!is_missing(cell)) others.push_back(cell);
-    } else if (needs == Needs::kTimings || heading->column <= kLocalBatch) {
-      std::optional<Place>& place = places[heading->column];
-      if (!place) ++known;
-      if (place && heading->match >= place->match)
-        tied[heading->column] = heading->match == place->match;
-      const bool surer = !place || heading->match > place->match;
-      if (place) others.push_back(header.cells[surer ? place->index : index]);
-      if (surer) place = Place{index, heading->unit, heading->match};
-    }
-  }
-  for (int column = 0; column < kNumColumns; ++column) {
-    if (tied[column]) repeated = static_cast<Column>(column);
-  }
-  if (needs == Needs::kTimings && !has_counters() && !has(kStepTime)) {
-    missing = has(kOptimStepTime) ? kOptimCount : has(kOptimCount) ? kOptimStepTime : kStepTime;
-  }
-  if (needs == Needs::kTimings && has_counters() && has(kAccumCount) != has(kAccumStepTime)) {
-    missing = has(kAccumCount) ? kAccumStepTime : kAccumCount;
-  }
-  if (!has(kLocalBatch)) missing = kLocalBatch;
-  if (!has(kPlacement) && !has(kReplicas)) missing = kReplicas;
-  if (!has(kPlacement) && !has(kNodes)) missing = kNodes;
-}
 
 TableReader::TableReader(std::istream& input, Needs needs)
     : needs_(needs), text_(read_text(input)) {
@@ -181,10 +154,10 @@ TableReader::TableReader(std::istream& input, Needs needs)
 
 // Reads up to the end of the header.
 void TableReader::read_titles() {
-  const auto& step_time = layout_.places[kStepTime];
+  const auto& time = layout_.places[layout_.rate_column() ? kSyncTime : kStepTime];
   while (next_tidy(*records_, record_) && record_.line < header_line_) {
     const auto unit = unit_in_title(fmt::format("{}", fmt::join(record_.cells, " ")));
-    if (!unit || !step_time || step_time->unit) continue;
+    if (!unit || !time || time->unit) continue;
     title_unit_ = unit;
     title_line_ = record_.line;
   }
@@ -194,8 +167,9 @@ void TableReader::adopt_header(const Record& header) {
   layout_ = Layout(header, needs_);
   header_line_ = header.line;
   if (layout_.missing) {
-    throw UsageError(fmt::format("line {}: the column {} is missing; the header has {}",
-                                 header.line, column_name(*layout_.missing), listed(header.cells)));
+    throw UsageError(fmt::format("line {}: the column {} is missing; the header has {}{}",
+                                 header.line, column_name(*layout_.missing), listed(header.cells),
+                                 advice_for(*layout_.missing)));
   }
   if (layout_.repeated) {
     throw UsageError(fmt::format("line {}: two columns name {}, but only one may", header.line,
@@ -211,11 +185,11 @@ bool TableReader::next() {
     if (!is_data_row()) continue;
     const auto last =
         std::ranges::find_if_not(record_.cells.rbegin(), record_.cells.rend(), &std::string::empty);
-    if (const std::size_t cells = record_.cells.rend() - last; cells > layout_.width) {
+    if (const std::size_t cells = record_.cells.rend() - last; cells > layout_.headings.size()) {
       throw UsageError(
           fmt::format("line {} has {} cells, but the header has {}; a cell that holds the "
                       "separator needs quotes",
-                      record_.line, cells, layout_.width));
+                      record_.line, cells, layout_.headings.size()));
     }
     ++data_rows_;
     return true;
@@ -229,10 +203,10 @@ bool TableReader::next() {
 
 bool TableReader::is_data_row() {
   const bool aside = is_comment() || is_total();
-  const std::string_view batch = text(kLocalBatch);
+  const std::string_view batch = text(layout_.batch_column());
   if (!aside && !batch.empty() && kDigits.find(batch.front()) != std::string_view::npos) {
     // Nearly every row ends here. A numbered caption lacks the other keys.
-    if (has_value(kReplicas) || has_value(kPlacement)) return true;
+    if (has_allocation()) return true;
   }
   if (std::ranges::all_of(record_.cells, is_missing)) return false;
   if (const Layout named(record_, needs_); named.known >= 2 && !(aside && named.missing)) {
@@ -243,6 +217,10 @@ bool TableReader::is_data_row() {
   if (!aside && !is_caption()) return true;
   if (captions_++ == 0) first_caption_line_ = record_.line;
   return false;
+}
+
+bool TableReader::has_allocation() const {
+  return has_value(kReplicas) || has_value(kReplicasPerNode) || has_value(kPlacement);
 }
 
 bool TableReader::is_comment() const {
@@ -259,19 +237,23 @@ bool TableReader::is_total() const {
   if (label == record_.cells.end()) return false;
   const std::string letters = letters_of(*label);
   // A whole column may say "mean", but then its rows have their keys.
-  const bool keyed = has_value(kLocalBatch) && (has_value(kNodes) || has_value(kPlacement)) &&
-                     label->data() != text(kNodes).data();
+  const bool keyed = has_value(layout_.batch_column()) && has_allocation() &&
+                     label->data() != text(kNodes).data() &&
+                     label->data() != text(kReplicas).data();
   return letters == "total" || letters == "totals" || letters == "grandtotal" ||
          letters == "subtotal" || letters == "sum" ||
          (!keyed && (letters == "mean" || letters == "average"));
 }
 
 bool TableReader::take_units_row() {
-  const auto has_digit = [](const std::string& cell) {
-    return cell.find_first_of(kDigits) != std::string::npos;
+  const auto has_digit = [](const std::string& each) {
+    return each.find_first_of(kDigits) != std::string::npos;
   };
   if (std::ranges::any_of(record_.cells, has_digit)) return false;
-  const auto is_unit = [](const std::string& cell) { return parse_unit(cell).has_value(); };
+  if (const auto rate = layout_.rate_column(); rate && text(*rate).find('/') != std::string::npos) {
+    if (parse_rate(text(*rate)) != rate) refuse(*rate, "be the unit that its heading implies");
+  }
+  const auto is_unit = [](const std::string& each) { return parse_unit(each).has_value(); };
   if (std::ranges::none_of(record_.cells, is_unit)) return false;
   for (int index = kStepTime; index < kNumColumns; ++index) {
     const auto column = static_cast<Column>(index);
@@ -295,55 +277,73 @@ bool TableReader::is_caption() const {
                    std::ranges::none_of(record_.cells, is_number));
 }
 
+std::string_view TableReader::cell(std::size_t index) const {
+  return index < record_.cells.size() ? record_.cells[index] : std::string_view();
+}
+
 std::string_view TableReader::text(Column column) const {
   const auto& place = layout_.places[column];
-  if (!place || place->index >= record_.cells.size()) return {};
-  return record_.cells[place->index];
+  return place ? cell(place->index) : std::string_view();
 }
 
 std::int64_t TableReader::whole(Column column, std::int64_t least, std::int64_t most) const {
-  const std::string_view cell = text(column);
-  const char mark = decimal_mark_ != 0 ? decimal_mark_ : mark_that_makes_whole(cell);
-  if (mark == 0 && is_ambiguous(cell)) {
+  const std::string_view number = text(column);
+  const char mark = decimal_mark_ != 0 ? decimal_mark_ : mark_that_makes_whole(number);
+  if (mark == 0 && is_ambiguous(number)) {
     refuse(column, "be written without a thousands mark, which here could be a decimal mark");
   }
-  const std::optional<double> value = parse_number(cell, mark == 0 ? '.' : mark);
+  const std::optional<double> value = parse_number(number, mark == 0 ? '.' : mark);
   if (!value || *value != std::floor(*value)) refuse(column, "be a whole number");
   if (*value < static_cast<double>(least)) refuse(column, fmt::format("be at least {}", least));
   if (*value > static_cast<double>(most)) refuse(column, fmt::format("be at most {}", most));
   return static_cast<std::int64_t>(*value);
 }
 
-double TableReader::seconds(Column column) const {
-  const std::string_view cell = text(column);
-  const std::string_view number = cell.substr(0, cell.find_last_of("0123456789.") + 1);
-  std::optional<Unit> unit = layout_.places[column]->unit;
-  if (number.size() < cell.size()) {
-    const std::optional<Unit> own = parse_unit(cell.substr(number.size()));
-    if (!own) refuse(column, "be a number");
-    if (unit && unit != own) refuse(column, "be in the unit of its heading");
-    unit = own;
-  }
+double TableReader::amount(Column column, std::string_view number, int exponent) const {
   if (decimal_mark_ == 0 && is_ambiguous(number)) {
     refuse(column, "have one more decimal, or no mark: it could be a fraction or thousands");
   }
-  const auto [exponent, multiple] = unit.value_or(title_unit_.value_or(Unit{}));
   const auto value = parse_number(number, decimal_mark_ == 0 ? '.' : decimal_mark_, exponent);
   if (!value) refuse(column, "be a number");
   if (*value < 0) refuse(column, "not be negative");
   if (*value > 1e30) refuse(column, "be at most 1e30");
-  return *value * multiple;
+  return *value;
+}
+
+double TableReader::seconds(Column column) const {
+  const auto [number, suffix] = number_and_suffix(text(column));
+  std::optional<Unit> unit = layout_.places[column]->unit;
+  if (!suffix.empty()) {
+    const std::optional<Unit> own = parse_unit(suffix);
+    if (!own) refuse(column, "be a number");
+    if (unit && unit != own) refuse(column, "be in the unit of its heading");
+    unit = own;
+  }
+  const auto [exponent, multiple] = unit.value_or(title_unit_.value_or(Unit{}));
+  return amount(column, number, exponent) * multiple;
+}
+
+double TableReader::rate(Column column) const {
+  const auto [number, suffix] = number_and_suffix(text(column));
+  if (!suffix.empty() && parse_rate(suffix) != column) {
+    refuse(column, "be a number, in the unit that its heading implies");
+  }
+  const double value = amount(column, number, 0);
+  if (value < 1e-30) refuse(column, "be above 0");
+  return value;
 }
 
 void TableReader::refuse(Column column, std::string_view rule) const {
-  const std::string_view cell = text(column);
+  const std::string_view value = text(column);
   throw UsageError(fmt::format("line {}: {} is {}, but must {}", record_.line, column_name(column),
-                               cell.empty() ? "empty" : tables::quoted(cell), rule));
+                               value.empty() ? "empty" : tables::quoted(value), rule));
 }
 
 std::vector<std::string> TableReader::notes() const {
   std::vector<std::string> notes;
-  if (!layout_.others.empty()) notes.push_back("ignored the columns " + listed(layout_.others));
+  if (const auto others = layout_.other_headings(); !others.empty()) {
+    notes.push_back("ignored the columns " + listed(others));
+  }
   if (title_unit_) {
     notes.push_back(fmt::format("took the unit of time from the title on line {}", title_line_));
   }

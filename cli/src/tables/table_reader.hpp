@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <istream>
 #include <optional>
@@ -8,34 +7,9 @@
 #include <vector>
 
 #include "table_cells.hpp"
-#include "table_headings.hpp"
-#include "table_records.hpp"
+#include "table_layout.hpp"
 
 namespace limber::tables {
-
-enum class Needs { kKeys, kTimings };
-
-/// Where a header puts each known column.
-struct Layout {
-  struct Place {
-    std::size_t index = 0;
-    std::optional<Unit> unit;
-    Match match = Match::kSynonym;
-  };
-
-  Layout() = default;
-  Layout(const Record& header, Needs needs);
-
-  [[nodiscard]] bool has(Column column) const { return places[column].has_value(); }
-  [[nodiscard]] bool has_counters() const { return has(kOptimCount) && has(kOptimStepTime); }
-
-  std::array<std::optional<Place>, kNumColumns> places;
-  std::size_t width = 0;
-  int known = 0;
-  std::optional<Column> missing;
-  std::optional<Column> repeated;   ///< Named by two headings, neither more surely.
-  std::vector<std::string> others;  ///< The headings that name no known column.
-};
 
 /// Finds a table's separator, header and decimal mark, then walks its data rows.
 class TableReader {
@@ -49,10 +23,13 @@ class TableReader {
 
   [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] std::int64_t line() const { return record_.line; }
+  [[nodiscard]] std::int64_t header_line() const { return header_line_; }
+  [[nodiscard]] std::string_view cell(std::size_t index) const;
   [[nodiscard]] std::string_view text(Column column) const;
   [[nodiscard]] bool has_value(Column column) const { return !is_missing(text(column)); }
   [[nodiscard]] std::int64_t whole(Column column, std::int64_t least, std::int64_t most) const;
   [[nodiscard]] double seconds(Column column) const;
+  [[nodiscard]] double rate(Column column) const;
 
   /// Throws "line 5: local_bsz is "12B", but must " and the rule.
   [[noreturn]] void refuse(Column column, std::string_view rule) const;
@@ -65,6 +42,8 @@ class TableReader {
   void read_titles();
   bool is_data_row();
   bool take_units_row();
+  [[nodiscard]] double amount(Column column, std::string_view number, int exponent) const;
+  [[nodiscard]] bool has_allocation() const;
   [[nodiscard]] bool is_comment() const;
   [[nodiscard]] bool is_total() const;
   [[nodiscard]] bool is_caption() const;
