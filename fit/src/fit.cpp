@@ -49,6 +49,17 @@ double row_deviation(const Estimate& estimate, const Corrections& corrections,
   return std::sqrt(squares / freedom) * (1 + 1 / freedom);  // about as Student's t is wider
 }
 
+// Pollux's terms cannot take what a full node has shown to several nodes that were timed less full.
+bool must_carry_crowding(const TimedRows& rows) {
+  int on_one = 0;
+  int on_several = 0;
+  for (const TimedRow& row : rows) {
+    int& most = row.key.num_nodes == 1 ? on_one : on_several;
+    most = std::max(most, row.shape.per_node);
+  }
+  return on_several > 0 && on_one > on_several;
+}
+
 ThroughputModel fit_rows(TimedRows rows, const FitOptions& options) {
   const ModelKind kind = options.kind;
   TimedRows few = thin_out(rows, kSearchRows);
@@ -68,7 +79,7 @@ ThroughputModel fit_rows(TimedRows rows, const FitOptions& options) {
     // measured update time, so the two fits of such rows cannot be compared.
     const Form extended = make_form(kind, rows);
     const Estimate rough = estimate_afresh(extended, few);
-    if (rough.surprise < rough_pollux.surprise + kStrongEvidence ||
+    if (rough.surprise < rough_pollux.surprise + kStrongEvidence || must_carry_crowding(rows) ||
         std::ranges::any_of(rows, [](const TimedRow& row) { return bool{row.compute_part}; })) {
       extended_won = true;
       form = extended;

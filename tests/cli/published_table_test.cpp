@@ -55,6 +55,7 @@ TEST(PublishedTable, ReadsEachStandInAndSaysWhatItAssumed) {
            {"nodes;GPUs;GBS;images/sec\n2;8;256;2.048,0", "whole job's"},
            {"placement,local_bsz,global_bsz,train_samples_per_second\n44,32,256,2048", "whole"},
            {"placement,local_bsz,Throughput (seq/s)\n,,seq/s\n44,32,2048", "whole job's"},
+           {"placement,local_bsz,Speed\uff08img/s\uff09\n44,32,2048", "whole job's"},
            {"placement,local_bsz,samples/s/GPU\n44,32,256", "one replica's"},
            {"placement,local_bsz,Per-GPU throughput (img/s)\n44,32,256", "one replica's"},
            {"placement,local_bsz,it/s\n44,32,8", "steps a second"},

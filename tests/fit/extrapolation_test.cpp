@@ -81,6 +81,12 @@ TEST(Extrapolation, CrowdingThatFitsPolluxDoesNotGrowWithTheNodes) {
   const ThroughputModel model = fit_model(table_of(2, crowded)).model;
   EXPECT_NEAR(model.optim_step_time({2, 16}, 16) / crowded({2, 16}, 16), 1, 0.02);
   EXPECT_NEAR(model.optim_step_time({5, 40}, 16) / crowded({5, 40}, 16), 1, 0.1);
+
+  ProfileTable sparse = table_of(2, crowded);
+  std::erase_if(sparse, [](const auto& row) {
+    return row.first.num_nodes == 2 && row.first.num_replicas > 2;
+  });
+  EXPECT_NEAR(fit_model(sparse).model.optim_step_time({2, 16}, 16) / crowded({2, 16}, 16), 1, 0.1);
 }
 
 TEST(Extrapolation, MoreNodesMayBeMuchSlowerButHardlyFaster) {

@@ -120,6 +120,11 @@ std::filesystem::path resolved(const std::string& path) {
   return std::filesystem::weakly_canonical(std::filesystem::absolute(path));
 }
 
+std::string short_name(const std::string& input) {
+  if (input == "-") return "standard input";
+  return (std::filesystem::absolute(input) / "").lexically_normal().parent_path().filename();
+}
+
 int fit(const FitArguments& arguments) {
   require(arguments.model == "default" || arguments.model == "pollux", "--model",
           fmt::format("\"{}\"", arguments.model), "be default or pollux");
@@ -141,7 +146,12 @@ int fit(const FitArguments& arguments) {
   notes.insert(notes.end(), result.notes.begin(), result.notes.end());
   if (arguments.output) replace_file(resolved(*arguments.output), encode_model(result.model));
   if (arguments.report) {
-    const std::string title = fmt::format("Step times of {}", fmt::join(arguments.inputs, ", "));
+    std::vector<std::string> names;
+    names.reserve(arguments.inputs.size());
+    for (const std::string& input : arguments.inputs) {
+      names.push_back(short_name(input));
+    }
+    const std::string title = fmt::format("Step times of {}", fmt::join(names, ", "));
     replace_file(resolved(*arguments.report), render_fit(title, timings.profile, result, notes));
   }
 

@@ -43,7 +43,7 @@ void tidy(std::string& cell) {
                                    {"\u03bc", "u"}}) {
       replace_all(cell, from, to);
     }
-    for (char ascii = '+'; ascii <= '9'; ++ascii) {  // the full-width signs, marks and digits
+    for (char ascii = '('; ascii <= '9'; ++ascii) {  // the full-width signs, marks and digits
       replace_all(cell, std::string{'\xef', '\xbc', static_cast<char>(ascii + 0x60)}, {&ascii, 1});
     }
     // Latin-1's no-break space and micro sign, where they are not the tail of a UTF-8 character.
