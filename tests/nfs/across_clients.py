@@ -93,6 +93,7 @@ class Host:
             script += f"mount --bind {boot_id} /proc/sys/kernel/random/boot_id; "
             script += f"mount --bind {hosts} /etc/hosts; "
             script += f"mount.nfs server:{export} {SHARED} -o {options},nosharecache; "
+            script += f"flock {SHARED}/ready true; "  # outwaits a new server's grace period
         else:
             script += f"mount --bind {EXPORTS / disk} {SHARED}; "
         command = ["unshare", "--mount", "--uts", "sh", "-ec", f"{script} echo; exec cat"]

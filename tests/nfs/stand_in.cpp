@@ -26,7 +26,9 @@ bool is_missed(const std::string& path) {
 }
 
 bool take_one(int& count) {
-  return count > 0 && count-- > 0;
+  if (count == 0) return false;
+  --count;
+  return true;
 }
 
 }  // namespace
