@@ -69,6 +69,23 @@ TEST_F(TorchCpuRecipe, SaysWhatAnOptimizerCannotDo) {
   launch(1, bare, 0, true);
 }
 
+TEST_F(TorchCpuRecipe, EntriesThatNothingSavesAreNotRestartedAtZero) {
+  expect_exact([](Recipe& it) { it.use<SavesItsEntries>(it.net->parameters(), 0.05); });
+
+  const auto counter = [](Recipe& it) { it.use<SavesACounter>(it.net->parameters(), 0.05); };
+  EXPECT_EQ(count_of(launch(2, counter, 6, true), "SavesACounter saves only scalars"), 1);
+  Cluster job = start(1, [&](Job& own) { train_recipe(own, counter); });
+  EXPECT_TRUE(job.all_exit_with(exit_code::kFailed));
+  EXPECT_THAT(job.output(), HasSubstr("its load did not put them back"));
+}
+
+TEST_F(TorchCpuRecipe, ASubclassThatSavesOnlyItsBaseIsNamed) {
+  const auto lookahead = [](Recipe& it) {
+    it.use<Lookahead>(it.net->parameters(), optim::AdamOptions(0.02).eps(1e-3));
+  };
+  EXPECT_EQ(count_of(launch(2, lookahead, 0, true), "Lookahead saves only what Adam does"), 1);
+}
+
 TEST_F(TorchCpuRecipe, AnotherOptimizerOrAMissingGroupIsRefused) {
   const auto two_groups = [](Recipe& it) {
     use_sgd(it, *it.head);

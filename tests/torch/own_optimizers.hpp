@@ -132,6 +132,45 @@ struct LazyAdam : optim::Adam {
   std::int64_t calls = 0;
 };
 
+/// Its save leaves out its entries, which cannot save themselves.
+struct SavesACounter : InState<UnsavedTrace> {
+  using InState::InState;
+  void save(OutputArchive& archive) const override { archive.write("count", torch::tensor(1)); }
+  void load(InputArchive& /*archive*/) override {}
+};
+
+/// Its save and load see to those entries.
+struct SavesItsEntries : InState<UnsavedTrace> {
+  using InState::InState;
+
+  void save(OutputArchive& archive) const override {
+    std::vector<Tensor> fields;
+    for (const Tensor& parameter : param_groups_[0].params()) {
+      if (state_.empty()) break;
+      const auto& entry = static_cast<UnsavedTrace&>(*state_.at(parameter.unsafeGetTensorImpl()));
+      fields.insert(fields.end(), {entry.trace, torch::tensor(entry.updates)});
+    }
+    optim::serialize(archive, "fields", std::as_const(fields));
+  }
+
+  void load(InputArchive& archive) override {
+    std::vector<Tensor> fields;
+    optim::serialize(archive, "fields", fields);
+    for (std::size_t at = 0; at < fields.size(); at += 2) {
+      auto entry = std::make_unique<UnsavedTrace>();
+      entry->trace = fields[at];
+      entry->updates = fields[at + 1].item<std::int64_t>();
+      state_[param_groups_[0].params()[at / 2].unsafeGetTensorImpl()] = std::move(entry);
+    }
+  }
+};
+
+/// It inherits a save that knows nothing of its members.
+struct Lookahead : optim::Adam {
+  using Adam::Adam;
+  std::vector<Tensor> slow_weights;
+};
+
 /// It lowers its own rate, and takes only sparse gradients.
 struct ForTables : InState<Trace> {
   using InState::InState;

@@ -14,7 +14,9 @@
 #include "fixture.hpp"
 #include "manual_loops.hpp"
 #include "optimizer_tests.hpp"
+#include "rate_tests.hpp"
 #include "support/tools.hpp"
+#include "table_tests.hpp"
 #include "tensor_tests.hpp"
 #include "trainers.hpp"
 

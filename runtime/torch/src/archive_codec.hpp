@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 #include <unordered_map>
 
 #include "serial.hpp"
@@ -31,6 +32,22 @@ template struct ContentsAccess<torch::serialize::OutputArchive,
 
 inline bool is_empty(torch::serialize::OutputArchive& archive) {
   return contents_of(archive)._ivalue()->slots().empty();
+}
+
+inline std::set<std::string> keys_of(torch::serialize::OutputArchive& archive) {
+  std::set<std::string> keys;
+  for (const auto& each : contents_of(archive).type()->getAttributes()) keys.insert(each.getName());
+  return keys;
+}
+
+inline bool holds_only_scalars(torch::serialize::OutputArchive& archive) {
+  bool only = true;
+  c10::IValue(contents_of(archive)._ivalue()).visit([&](const c10::IValue& value) {
+    only =
+        only && !(value.isTensor() && value.toTensor().defined() && value.toTensor().numel() > 1);
+    return false;
+  });
+  return only;
 }
 
 /// What the writer and the reader of one stream must agree on.

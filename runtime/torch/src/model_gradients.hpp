@@ -85,11 +85,8 @@ class ModelGradients {
   /// After the reduction, from which all ranks learn alike which gradients are sparse.
   void publish(bool counted) {
     for (const at::Tensor& parameter : buckets_->publish(counted)) {
-      if (driver_.form_of(parameter) != GradientForm::kUnknown) continue;
-      driver_.set_form(parameter, GradientForm::kSparse);
-      const auto is_it = [&](const at::Tensor& other) { return other.is_same(parameter); };
-      if (std::ranges::any_of(driver_.trainable().sparse, is_it)) {
-        parameter.mutable_grad() = WriteThroughSparse::of(parameter.grad().to_sparse(1));
+      if (driver_.form_of(parameter) == GradientForm::kUnknown) {
+        driver_.set_form(parameter, GradientForm::kSparse);
       }
     }
     if (!sparse_) return;

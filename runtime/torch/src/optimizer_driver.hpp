@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/ops/full_like.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/optim/lbfgs.h>
 
 #include <unordered_map>
@@ -8,6 +9,7 @@
 
 #include "fused_update.hpp"
 #include "optimizer_kinds.hpp"
+#include "table_gradient.hpp"
 #include "tensors.hpp"
 
 namespace limber {
@@ -77,7 +79,19 @@ class OptimizerDriver {
   /// `fuse` lets the result differ from LibTorch's own by rounding.
   void step(UpdateScaling scaling, bool fuse) {
     const PlainArithmetic plain;
-    if (!forms_.empty()) match_layouts();
+    // Only the optimizer sees a sparse gradient.
+    std::vector<std::pair<at::Tensor, at::Tensor>> dense;
+    const auto put_back = c10::make_scope_exit([&] {
+      for (const auto& [table, gradient] : dense) table.mutable_grad() = gradient;
+    });
+    if (!forms_.empty()) {
+      for (const at::Tensor& table : trainable().sparse) {
+        if (!table.grad().defined() || table.grad().is_sparse()) continue;
+        dense.emplace_back(table, table.grad());
+        table.mutable_grad() = TableGradient::to_sparse(table.grad());
+      }
+      match_layouts();
+    }
     if (is_a<torch::optim::Adagrad>()) start_late_sums();
     if (is_subclass_ && !has_rates(scaling.lr_factor)) scaling.lr_factor = 1;
     moment_scaling_.step(optimizer_, scaling, [&] {
@@ -121,8 +135,7 @@ class OptimizerDriver {
     throw UsageError(fmt::format(
         "model \"{}\" cannot use {}, whose step computes the loss again through a closure, while a "
         "job's step reduces one gradient. Train with an optimizer such as Adam; to finish with "
-        "this "
-        "one, run it after the loop, without a TorchModel, on the same data on every rank",
+        "this one, run it after the loop, without a TorchModel, on the same data on every rank",
         model_, c10::demangle(typeid(optimizer_).name())));
   }
 
@@ -184,8 +197,7 @@ class OptimizerDriver {
     lacks_rates_ = true;
     runtime_.job_log().warn(
         "model \"{}\": step.lr_factor() is {}, but cannot be applied; override get_lr and set_lr "
-        "in "
-        "the optimizer's options",
+        "in the optimizer's options",
         model_, lr_factor);
     return false;
   }

@@ -135,12 +135,13 @@ void OptimizerState::catch_up() {
     std::istringstream in(awaited.bytes);
     load_groups(awaited.header, awaited.group, in);
   }
+  groups_.note_late_groups();
   withhold_late_entries();
 }
 
 void OptimizerState::enter_loop() {
   catch_up();
-  groups_.end_set_up();
+  groups_.enter_loop();
 }
 
 void OptimizerState::require_whole() {
@@ -164,14 +165,10 @@ void OptimizerState::check_savable() {
   if (std::exchange(checked_, true) || !driver_.is_subclass() || context_.job.directory().empty()) {
     return;
   }
-  const SubclassState subclass(context_, optimizer_);
-  if (!subclass.saves_nothing()) return;
-  subclass.require_savable_entries();
-  if (!optimizer_.state().empty()) return;
-  runtime_.job_log().warn(
-      "model \"{}\": the optimizer {} saves nothing; if it keeps anything from step to step, "
-      "override its save and load, or a restart will lose that",
-      model_, class_of(optimizer_));
+  if (const auto doubt = SubclassState(context_, optimizer_).check_savable()) {
+    runtime_.job_log().warn("model \"{}\": the optimizer {} {}", model_, class_of(optimizer_),
+                            *doubt);
+  }
 }
 
 void OptimizerState::save_parameter(const Header& header, const at::Tensor& parameter,
@@ -256,6 +253,7 @@ void OptimizerState::load(std::istream& in) {
   driver_.moment_scaling() = {};
   groups_.begin_load(header.sizes.size(), header.early);
   load_groups(header, 0, in);
+  groups_.note_late_groups();
   withholds_ = true;
   withhold_late_entries();
 }

@@ -27,6 +27,7 @@ class OptimizerState {
   void enter_loop();
   /// Before a step's gradient is used. Throws if a saved group is still missing.
   void require_whole();
+  void before_update() { groups_.before_update(); }
   /// After an update, which may have made entries in the optimizer's state().
   void check_savable();
 

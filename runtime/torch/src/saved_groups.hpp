@@ -3,11 +3,13 @@
 #include <torch/optim/optimizer.h>
 
 #include <cmath>
+#include <map>
 #include <optional>
 #include <sstream>
 #include <string>
 #include <vector>
 
+#include "edited_rates.hpp"
 #include "saved_state.hpp"
 #include "subclass_state.hpp"
 
@@ -45,7 +47,7 @@ struct GroupSettings {
 
 struct GroupRecord {
   GroupSettings current;
-  GroupSettings first;             ///< As the code gave them; unknown for a late group.
+  GroupSettings first;             ///< As the code gave them; of a late group, only the rate.
   std::vector<std::string> names;  ///< Of a late group's parameters.
 
   void serialize(auto& archive) { archive(current, first, names); }
@@ -64,10 +66,10 @@ class SavedGroups {
               torch::optim::Optimizer& optimizer)
       : context_(context),
         runtime_(context.job),
-        model_(std::move(model)),
         module_(module),
         optimizer_(optimizer),
-        groups_(optimizer.param_groups()) {
+        groups_(optimizer.param_groups()),
+        edits_(context.job, std::move(model), groups_) {
     for (const auto& group : groups_) first_.push_back(GroupSettings::of(context, group.options()));
   }
 
@@ -80,6 +82,7 @@ class SavedGroups {
       record.first = first_[at];
     } else {
       record.names = names_in(groups_[at]);
+      record.first.rate = late_.contains(at) ? late_.at(at).first_rate : record.current.rate;
     }
     return record;
   }
@@ -102,6 +105,7 @@ class SavedGroups {
       return false;
     }
     groups_.emplace_back(std::move(parameters), optimizer_.defaults().clone());
+    late_[groups_.size() - 1] = {.restored = record.current};
     return true;
   }
 
@@ -116,6 +120,10 @@ class SavedGroups {
       if (in_construction_) compare_with_code(at, record);
       // Options that have been changed in the code apply at once.
       if (first_[at].options != record.first.options) record.current.options.clear();
+    } else {
+      const auto [late, is_programs] = late_.try_emplace(at);
+      late->second.first_rate = record.first.rate;
+      if (is_programs) compare_late(at, rate_in(at), record.current.rate);
     }
     record.current.apply(context_, groups_[at].options());
   }
@@ -128,7 +136,12 @@ class SavedGroups {
                                 &at::Tensor::is_same)) {
           continue;
         }
-        GroupSettings::of(context_, groups_[at].options())
+        // The code that added the copy may have gone on to set the restored one, by its index.
+        const auto late = late_.find(at);
+        const auto restored =
+            late == late_.end() ? std::nullopt : std::exchange(late->second.restored, {});
+        if (restored) compare_repeat(at, rate_in(repeat), restored->rate);
+        (restored ? *restored : GroupSettings::of(context_, groups_[at].options()))
             .apply(context_, groups_[repeat].options());
         groups_[at] = std::move(groups_[repeat]);
         groups_.erase(groups_.begin() + static_cast<std::ptrdiff_t>(repeat));
@@ -137,42 +150,66 @@ class SavedGroups {
     }
   }
 
-  void end_construction() { in_construction_ = false; }
-
-  /// Says which rates of the code's have been neither taken nor set again since the load.
-  void end_set_up() {
-    for (const auto& [at, in_code, saved] : std::exchange(new_rates_, {})) {
-      if (at >= groups_.size() || groups_[at].options().get_lr() != saved) {
-        first_[at].rate = in_code;
-        continue;
-      }
-      const std::string advice = fmt::format(
-          "set it after making the TorchModel, as in job.once(\"rate {0}\", [&] {{ "
-          "optimizer.param_groups()[{1}].options().set_lr({0}); }})",
-          in_code, at);
-      if (std::isnan(first_[at].rate)) {  // an old checkpoint, in which it may be a schedule's
-        first_[at].rate = in_code;
-        runtime_.job_log().info(
-            "model \"{}\", parameter group {}: the job goes on from the saved learning rate, {}; "
-            "if "
-            "the code's {} is meant to replace it, {}",
-            model_, at, saved, in_code, advice);
-        continue;
-      }
-      runtime_.job_log().warn(
-          "model \"{}\", parameter group {}: the learning rate in the code was {} and is now {}, "
-          "but "
-          "the job goes on from the saved one, {}; to apply the new one, {}",
-          model_, at, first_[at].rate, in_code, saved, advice);
+  /// After repeats have been merged and saved groups restored.
+  void note_late_groups() {
+    late_.erase(late_.lower_bound(groups_.size()), late_.end());
+    for (std::size_t at = early(); at < groups_.size(); ++at) {
+      const auto [entry, is_new] = late_.try_emplace(at);
+      Late& late = entry->second;
+      if (is_new) late.first_rate = rate_in(at);
+      if (late.restored) late.restored = GroupSettings::of(context_, groups_[at].options());
     }
   }
 
+  void end_construction() { in_construction_ = false; }
+
+  void enter_loop() { take_as_first(edits_.enter_loop()); }
+
+  void before_update() {
+    take_as_first(edits_.before_update());
+    for (auto& [at, late] : late_) late.restored.reset();
+  }
+
  private:
-  struct NewRate {
-    std::size_t group;
-    double in_code;
-    double saved;
+  struct Late {
+    double first_rate = NAN;
+    // Of a rebuilt one that the code may add again: as it was before that code ran.
+    std::optional<GroupSettings> restored{};
   };
+
+  [[nodiscard]] double rate_in(std::size_t at) const {
+    return rate_of(groups_[at].options()).value_or(NAN);
+  }
+
+  void take_as_first(const std::vector<EditedRate>& edits) {
+    for (const EditedRate& edit : edits) {
+      (edit.late ? late_[edit.group].first_rate : first_[edit.group].rate) = edit.in_code;
+    }
+  }
+
+  // The code's rate is the one that it has set by index, or else the one that it added the copy
+  // with.
+  void compare_repeat(std::size_t at, double added_with, double saved) {
+    const double first = late_.at(at).first_rate;
+    const double set = rate_in(at);
+    if (set != saved) {
+      const bool only_decayed = std::abs(added_with * set / saved - first) <= 1e-9 * first;
+      if (!only_decayed) compare_late(at, set, saved);
+      return;
+    }
+    // Setting the saved rate leaves no trace, and is likely where the copy has the default one.
+    const bool began_with_default = early() > 0 && first == first_[0].rate;
+    if (began_with_default || added_with != rate_of(optimizer_.defaults())) {
+      compare_late(at, added_with, saved);
+    }
+  }
+
+  void compare_late(std::size_t at, double in_code, double saved) {
+    const double first = late_.at(at).first_rate;
+    if (runtime_.regrouped() || std::isnan(first) || std::isnan(in_code) || in_code == first)
+      return;
+    edits_.add({.group = at, .late = true, .was = first, .in_code = in_code, .saved = saved});
+  }
 
   [[nodiscard]] std::vector<std::string> names_in(
       const torch::optim::OptimizerParamGroup& group) const {
@@ -198,17 +235,21 @@ class SavedGroups {
         code.rate == record.current.rate) {
       return;
     }
-    new_rates_.push_back({at, std::exchange(code.rate, record.first.rate), record.current.rate});
+    edits_.add({.group = at,
+                .was = record.first.rate,
+                .in_code = code.rate,
+                .saved = record.current.rate});
+    code.rate = record.first.rate;
   }
 
   CodecContext context_;
   JobView runtime_;
-  std::string model_;
   const ModuleState& module_;
   torch::optim::Optimizer& optimizer_;
   Groups& groups_;
   std::vector<GroupSettings> first_;
-  std::vector<NewRate> new_rates_;
+  std::map<std::size_t, Late> late_;  // by group
+  EditedRates edits_;
   bool in_construction_ = true;
 };
 

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "exchange.hpp"
-#include "sparse_alias.hpp"
+#include "table_gradient.hpp"
 #include "tensors.hpp"
 
 namespace limber {
@@ -57,7 +57,8 @@ class SparseGradients {
         gradient = at::empty_like(table.parameter).copy_(mean.to_dense());
         dense.push_back(table.parameter);
       } else {
-        gradient = WriteThroughSparse::of(mean.to(table.parameter.scalar_type()));
+        if (!table.published) table.published = c10::make_intrusive<TableGradient>(table.parameter);
+        gradient = table.published->fill(mean);
       }
     }
     return dense;
@@ -71,6 +72,7 @@ class SparseGradients {
 
   struct Table {
     at::Tensor parameter;
+    c10::intrusive_ptr<TableGradient> published{};
     // Of the micro-batches so far; the values are weighted.
     std::vector<at::Tensor> rows{};
     std::vector<at::Tensor> values{};
@@ -131,7 +133,7 @@ class SparseGradients {
 
     void discard_accumulated() override {
       totals_ = {};
-      for (Table& table : tables) table = {table.parameter};
+      for (Table& table : tables) table = {table.parameter, table.published};
     }
 
     Reduction reduce(double weight, bool flag) override {

@@ -13,6 +13,7 @@
 
 #include "archive_codec.hpp"
 #include "moment_scaling.hpp"
+#include "optimizer_kinds.hpp"
 
 namespace limber {
 
@@ -39,21 +40,33 @@ class SubclassState {
   SubclassState(CodecContext context, torch::optim::Optimizer& optimizer)
       : context_(std::move(context)), optimizer_(optimizer) {}
 
-  [[nodiscard]] bool saves_nothing() const {
+  /// Throws if a restart is sure to lose something. Otherwise says what it may lose, as the end of
+  /// a sentence about the optimizer.
+  [[nodiscard]] std::optional<std::string> check_savable() const {
     torch::serialize::OutputArchive own;
     optimizer_.save(own);
-    return is_empty(own);
-  }
-
-  /// Of an optimizer whose save() writes nothing.
-  void require_savable_entries() const {
-    for (const auto& [parameter, entry] : optimizer_.state()) {
-      if (archive_of(*entry)) continue;
-      throw UsageError(fmt::format(
-          "the optimizer {} keeps a {} in state(), which cannot be saved; override its two "
-          "serialize methods, or the optimizer's save and load",
-          class_of(optimizer_), class_of(*entry)));
+    if (is_empty(own)) {
+      require_savable_entries();
+      if (!optimizer_.state().empty()) return std::nullopt;
+      return "saves nothing; if it keeps anything from step to step, override its save and load, "
+             "or a restart will lose that";
     }
+    if (const Entry* entry = unsavable_entry(); entry != nullptr && holds_only_scalars(own)) {
+      return fmt::format(
+          "saves only scalars, and its {} in state() cannot be saved; unless its load makes those "
+          "entries, the job will not resume, so override their two serialize methods",
+          class_of(*entry));
+    }
+    std::optional<std::string> doubt;
+    const std::set<std::string> libtorchs{"param_groups", "pytorch_version", "state"};
+    if (keys_of(own) != libtorchs) return doubt;
+    kinds::with_kind_of(optimizer_, [&]<class Kind>(Kind /*kind*/) {
+      doubt = fmt::format(
+          "saves only what {} does; if members of its own change from step to step, add them in "
+          "its save and load, or a restart will lose them. Any key of its own ends this warning",
+          Kind::kName);
+    });
+    return doubt;
   }
 
   void save(std::ostream& out) const {
@@ -84,6 +97,23 @@ class SubclassState {
  private:
   using Entry = torch::optim::OptimizerParamState;
 
+  [[nodiscard]] const Entry* unsavable_entry() const {
+    for (const auto& [parameter, entry] : optimizer_.state()) {
+      if (entry && !archive_of(*entry)) return entry.get();
+    }
+    return nullptr;
+  }
+
+  // Of an optimizer whose save() writes nothing.
+  void require_savable_entries() const {
+    const Entry* entry = unsavable_entry();
+    if (entry == nullptr) return;
+    throw UsageError(fmt::format(
+        "the optimizer {} keeps a {} in state(), which cannot be saved; override its two "
+        "serialize methods, or the optimizer's save and load",
+        class_of(optimizer_), class_of(*entry)));
+  }
+
   // False if state() lacks an entry to load into.
   bool try_load(std::istream& in, bool spare_options) {
     cereal::BinaryInputArchive archive(in);
@@ -91,15 +121,24 @@ class SubclassState {
     torch::serialize::InputArchive own = reader.read_archive();
     const auto load_own = [&] { optimizer_.load(own); };
     if (!own.keys().empty()) spare_options ? with_copied_groups(load_own) : load_own();
+    bool whole = true;
     for (const at::Tensor& parameter : context_.parameters) {
-      if (!read<bool>(archive)) optimizer_.state().erase(parameter.unsafeGetTensorImpl());
-      if (!read<bool>(archive)) continue;
+      const bool existed = read<bool>(archive);
+      if (!existed) optimizer_.state().erase(parameter.unsafeGetTensorImpl());
       auto* entry = find_state<Entry>(optimizer_, parameter);
-      if (entry == nullptr) return false;
-      torch::serialize::InputArchive fields = reader.read_archive();
-      entry->serialize(fields);
+      if (read<bool>(archive)) {
+        torch::serialize::InputArchive fields = reader.read_archive();
+        if (entry != nullptr) entry->serialize(fields);
+        whole = whole && entry != nullptr;
+      } else if (existed && entry == nullptr) {
+        throw Error(fmt::format(
+            "the optimizer {} had entries in state() that have no serialize methods, and its load "
+            "did not put them back; override those methods for a new job, or let load make the "
+            "entries to go on with this one",
+            class_of(optimizer_)));
+      }
     }
-    return true;
+    return whole;
   }
 
   void with_copied_groups(const std::function<void()>& action) {

@@ -125,6 +125,7 @@ class TorchModel::Impl final : public StepCompanion {
                       name_));
     }
     stage_ = Stage::kIdle;
+    optimizer_.before_update();
     driver_.step(step_->scaling(), /*fuse=*/device_.is_cuda());
     optimizer_.check_savable();
     at::autocast::clear_cache();  // its copies of the weights are stale
