@@ -92,8 +92,8 @@ void measure(std::string_view name, const ProfileTable& table, int repeats) {
 void score_clusters(unsigned jobs) {
   constexpr unsigned kFirstSeed = 1000;  // apart from the tests' jobs
   fmt::print("\n{:<26}", "error, high/low, coverage");
-  for (const char* question :
-       {"the other half", "from ten rows", "1 node to 2", "given the link", "2 nodes to 5"}) {
+  for (const char* question : {"the other half", "from ten rows", "1 node to 2", "given the size",
+                               "and the link", "2 nodes to 5"}) {
     fmt::print("{:>18}", question);
   }
   fmt::print("  coverage\n");

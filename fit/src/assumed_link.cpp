@@ -8,8 +8,7 @@ namespace limber::fitting {
 namespace {
 
 constexpr double kBytesPerGigabit = 1e9 / 8;
-constexpr double kLinkEfficiency = 0.55;  // of its speed, what a reduction gets
-constexpr double kUsualGbps = 50;
+constexpr double kLinkEfficiency = 0.45;  // of its speed, what a reduction gets
 constexpr double kUsualTreeShare = 0.2;
 constexpr double kUsualContention = 0.05;
 
@@ -19,9 +18,19 @@ constexpr double kUsualLatency = 0.02;
 
 // Deviations of the traffic time's logarithm. Fast networks hide behind compute, so little is lost
 // by guessing one, with a long way up.
-constexpr double kUnknownLink = 1.55;
-constexpr double kKnownLink = 0.55;
+constexpr double kKnownLink = 0.45;
 constexpr double kLinkOfTwoNodes = 0.25;
+
+struct UsualLink {
+  double gbps;
+  double deviation;
+  double deviation_given_size;
+};
+
+// Nodes of many GPUs are built for training, and seldom have a slow network.
+constexpr int kMostOnSmallNode = 4;
+constexpr UsualLink kOfSmallNodes{50, 1.55, 1.5};
+constexpr UsualLink kOfLargeNodes{100, 1.25, 0.95};
 
 struct Traffic {
   double seconds;  // between two replicas on two nodes, each of which sends the gradient once
@@ -30,14 +39,17 @@ struct Traffic {
 
 Traffic expected_traffic(const TimedRows& rows, const FitOptions& options,
                          const Terms<double>& terms) {
-  const Shape shortest({1, 1}, measured_range(rows).min_local_bsz);
+  const MeasuredRange range = measured_range(rows);
+  const UsualLink link =
+      range.max_replicas_per_node > kMostOnSmallNode ? kOfLargeNodes : kOfSmallNodes;
+  const Shape shortest({1, 1}, range.min_local_bsz);
   const double compute = step_times(terms, shortest, {}).compute;
   const double usual = std::hypot(kUsualTraffic * compute, terms[kIntraTime] / 2);
-  if (!options.gradient_bytes) return {usual, kUnknownLink};
+  if (!options.gradient_bytes) return {usual, link.deviation};
   const double sending =
       static_cast<double>(*options.gradient_bytes) /
-      (kLinkEfficiency * kBytesPerGigabit * options.link_gbps.value_or(kUsualGbps));
-  if (!options.link_gbps) return {std::sqrt(usual * sending), kUnknownLink};
+      (kLinkEfficiency * kBytesPerGigabit * options.link_gbps.value_or(link.gbps));
+  if (!options.link_gbps) return {std::sqrt(usual * sending), link.deviation_given_size};
   return {sending + kUsualLatency * compute, kKnownLink};
 }
 

@@ -246,6 +246,12 @@ TEST_F(FitCli, PicksOneGroupOfATableOrOfSeveral) {
   EXPECT_EQ(limber({"fit", "--where", "gpu_type=a100", both}).out, limber({"fit", fast}).out);
   EXPECT_EQ(limber({"fit", both, "--ignore-column", "GPU type"}).status, 0);
 
+  const std::string other = file("other.csv", "gpu,GPUs,local_bsz,step_time\nold,1,8,0.4\n");
+  expect_refused({"fit", fast, other}, R"(--where "GPU type=A100")");
+  EXPECT_EQ(limber({"fit", slow, fast, other, "--where", "GPU type=A100"}).out,
+            limber({"fit", fast}).out);
+  expect_refused({"fit", fast, slow, "--where", "gpu=H100"}, R"("gpu" holds "A100", "T4")");
+
   ASSERT_EQ(limber({"fit", fast, "--replicas-per-node", "8", "-o", model_}).status, 0);
   EXPECT_EQ(json::parse(read_file(model_))["measured"]["max_nodes"], 2);
   EXPECT_THAT(limber({"predict", model_, fast, "--replicas-per-node", "8"}).out,

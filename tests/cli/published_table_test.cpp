@@ -20,6 +20,7 @@ struct Read {
   explicit Read(const std::string& text, TableOptions options = {}) {
     std::istringstream input(text);
     notes = read_timing_table(input, table, options);
+    if (table.empty()) options.groups.require_a_match();
   }
 
   ProfileTable table;
@@ -108,6 +109,114 @@ TEST(PublishedTable, RepeatsAreNoGroups) {
         two_groups("device", "cuda:0", "cuda:1", 1), two_groups("model", "bert", "bert", 1.5)}) {
     EXPECT_EQ(Read(text).table.at({1, 1, 8}).optim_count, 2) << text;
   }
+}
+
+// Two values of a column on the same allocation, which share no batch size.
+std::string apart(const std::string& column, const std::string& first, const std::string& second) {
+  return column + ",GPUs,local_bsz,step_time\n" + first + ",1,128,1\n" + first + ",1,256,2\n" +
+         second + ",1,16,0.4\n" + second + ",1,32,0.8\n";
+}
+
+TEST(PublishedTable, GroupsNeedNotShareAConfiguration) {
+  for (const char* column : {"Chip", "GPU SKU", "Instance", "machine", "Model variant", "config",
+                             "testedModelFamily", "interconnect"}) {
+    expect_refused(apart(column, "new", "old"), "tells groups apart");
+  }
+  expect_refused(apart("where", "1xA100-80GB", "Tesla V100"), "tells groups apart");
+  for (const std::string& text :
+       {apart("GPU memory", "31 GB", "9 GB"), apart("GPU util", "97%", "60%"),
+        apart("machine", "node01", "node02"), apart("comment", "second day", "first day"),
+        apart("GPU", "A100", "NVIDIA a100"), apart("GPU", "A100", "")}) {
+    EXPECT_EQ(Read(text).table.size(), 4) << text;
+  }
+}
+
+TEST(PublishedTable, NumbersAndBlanksCanNameGroups) {
+  for (const std::string& text :
+       {two_groups("model_id", "1", "2", 3), two_groups("runtime", "v4", "v5", 3),
+        two_groups("grid", "1", "2", 3), two_groups("gpu_type", "", "T4", 3),
+        two_groups("flags", "", "--amp", 0.5)}) {
+    expect_refused(text, "tells groups apart");
+  }
+  EXPECT_EQ(Read(two_groups("gpu_type", "", "T4", 3), {{{"gpu_type="}, {}}})
+                .table.at({1, 1, 8})
+                .optim_step_time,
+            8);
+  const std::string log =
+      two_groups("note", "", "warm-up", 9) + ",1,1,8,8\n,1,1,16,16\n,1,1,32,32\n";
+  EXPECT_EQ(Read(log).table.at({1, 1, 8}).optim_step_time, 16);
+}
+
+TEST(PublishedTable, AColumnThatDescribesTheAllocationIsNoGroup) {
+  const auto table = [](const std::string& column, const std::string& one, const std::string& two) {
+    return column + ",nodes,GPUs,local_bsz,step_time\n" + one + ",1,1,8,1\n" + one + ",1,1,16,2\n" +
+           two + ",2,4,8,2\n" + two + ",2,4,16,3\n";
+  };
+  for (const std::string& text :
+       {table("interconnect", "NVLink", "InfiniBand"), table("backend", "none", "nccl"),
+        table("device", "1x A100", "4x A100"), table("GPU", "T4", "4xT4"),
+        table("instance_type", "p3.2xlarge", "p3.8xlarge"), table("config", "single", "multi")}) {
+    EXPECT_EQ(Read(text).table.size(), 4) << text;
+  }
+  expect_refused(table("device", "1x A100", "4x V100"), "tells groups apart");
+  expect_refused(table("model", "1.3B", "13B"), "tells groups apart");
+}
+
+TEST(PublishedTable, FindsAThroughputsUnitWhereverItIsStated) {
+  const std::string header = "GPUs,local_bsz,throughput\n";
+  const std::string with_unit = "GPUs,local_bsz,throughput,unit\n";
+  for (const std::string& text :
+       {"Throughput in images/s per GPU\n" + header + "4,8,16", header + ",,per GPU\n4,8,16",
+        with_unit + "4,8,16,images/s/GPU", with_unit + "4,8,2,it/s",
+        "Batch 8 per GPU over 100 Gb/s\n" + header + "4,8,64",
+        std::string("Per-GPU throughput\nGPUs,local_bsz,images/s\n4,8,16"),
+        std::string("Also in tokens/s\nGPUs,local_bsz,samples/s\n4,8,64"),
+        std::string("GPUs,local_bsz,step_time,unit\n4,8,500,ms")}) {
+    EXPECT_EQ(Read(text).table.at({1, 4, 8}).optim_step_time, 0.5) << text;
+  }
+  for (const char* title : {"Throughput in tokens/s per GPU", "# TFLOP/s", "Images/s per node",
+                            "In thousands of images per second"}) {
+    expect_refused(title + ("\n" + header) + "4,8,16", "line 1: the title gives throughput");
+  }
+  expect_refused(with_unit + "4,8,16,tokens/s", R"(line 2: throughput is in "tokens/s")");
+  expect_refused(header + ",,TFLOPS\n4,8,16", R"(line 2: throughput is in "TFLOPS")");
+  expect_refused(header + "4,8,16\nThroughput is per GPU", "line 3: this note changes the unit");
+  expect_refused("GPUs,local_bsz,samples/s,unit\n4,8,2,it/s", "the unit of its heading");
+}
+
+TEST(PublishedTable, NodesAreReadOrRefusedButNeverDropped) {
+  const auto table = [](const std::string& columns, const std::string& cells) {
+    return columns + ",GPUs,local_bsz,step_time\n" + cells + ",16,8,1\n";
+  };
+  for (const std::string& text :
+       {table("Nodes used", "2"), table("compute nodes", "2"), table("host_count", "2"),
+        table("VMs", "2"), table("num_servers", "2"), table("hosts,instances", "2,16")}) {
+    EXPECT_THAT(Read(text).table, ElementsAre(Key(ProfileKey{2, 16, 8}))) << text;
+  }
+  expect_refused(table("pods", "2"), R"(the column "pods" is "2", so the row may span nodes)");
+  expect_refused(table("nodelist", "n[1-2]"), "may span nodes");
+  expect_refused(table("cards per node", "8"), "may span nodes");
+  EXPECT_THAT(Read(table("pods", "16"), {.replicas_per_node = 8}).table,
+              ElementsAre(Key(ProfileKey{2, 16, 8})));
+  EXPECT_THAT(Read(table("pods,host,cores per node", "1,3,96")).table,
+              ElementsAre(Key(ProfileKey{1, 16, 8})));
+}
+
+TEST(PublishedTable, AccumulationIsNeverPassedOver) {
+  for (const char* columns : {"local_bsz,grad_accum", "global_batch,grad_accumulation_steps",
+                              "global_batch,GAS", "local_bsz,accumulate_grad_batches"}) {
+    const std::string header = "GPUs," + std::string(columns) + ",step_time\n";
+    expect_refused(header + "1,64,4,1", "a step that accumulates");
+    EXPECT_THAT(Read(header + "1,64,1,1\n1,64,off,1").table,
+                ElementsAre(Key(ProfileKey{1, 1, 64})));
+  }
+  EXPECT_THAT(Read("GPUs,local_bsz,global_batch,step_time\n2,8,64,1").notes,
+              Contains(HasSubstr("the global batch shows accumulation")));
+}
+
+TEST(PublishedTable, BandwidthIsNoBatchSize) {
+  expect_refused("GPUs,batch,GB/s,step_time\n1,8,90,1", "local_bsz is missing");
+  EXPECT_EQ(Read("GPUs,local_bsz,GB/s,samples/s\n1,8,90,4").table.at({1, 1, 8}).optim_step_time, 2);
 }
 
 TEST(PublishedTable, ConditionsPickRowsBeforeTheyAreParsed) {

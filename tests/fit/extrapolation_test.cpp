@@ -44,6 +44,10 @@ double with_two_sockets(Allocation allocation, std::int64_t batch) {
          (allocation.num_nodes > 1 ? 0.003 : 0);
 }
 
+// By question, on links of over 10 Gbit/s and on the rest. The widths bound it from above.
+constexpr std::array<double, kQuestions> kLeastCoverage{0.85, 0.72, 0.9, 0.86, 0.78, 0.94};
+constexpr std::array<double, kQuestions> kLeastCoverageIfSlow{0.87, 0.77, 0.7, 0.74, 0.73, 0.82};
+
 TEST(Extrapolation, HoldsOnEverySimulatedCluster) {
   for (const SimulatedCluster& cluster : kSimulatedClusters) {
     SCOPED_TRACE(cluster.name);
@@ -51,9 +55,17 @@ TEST(Extrapolation, HoldsOnEverySimulatedCluster) {
     EXPECT_GE(mean_coverage(scores), 0.8);
     EXPECT_LE(mean_coverage(scores), 0.97);
     EXPECT_LT(scores[kOtherHalf].error, 0.1);
-    EXPECT_LT(scores[kSecondNode].width, 4);
+    const bool large = cluster.gpus_per_node == 8;
+    EXPECT_LT(scores[kSecondNode].width, large ? 2.5 : 3.5);
+    EXPECT_LT(scores[kSecondNodeGivenSize].width, large ? 2.8 : 4.5);
+    EXPECT_LT(scores[kSecondNodeGivenLink].width, scores[kSecondNode].width);
     EXPECT_LT(scores[kFiveNodes].width, 2.2);
     const bool fast = cluster.link_gbps >= 50;
+    for (int question = 0; question < kQuestions; ++question) {
+      const auto& least = cluster.link_gbps > 10 ? kLeastCoverage : kLeastCoverageIfSlow;
+      EXPECT_GE(scores[question].coverage, least[question]) << question;
+    }
+    EXPECT_LT(scores[kSecondNodeGivenSize].error, fast ? 0.16 : 0.45);
     EXPECT_LT(scores[kSecondNode].error, fast ? 0.16 : 0.45);
     EXPECT_LT(scores[kSecondNodeGivenLink].error, fast ? 0.16 : 0.3);
     EXPECT_LT(scores[kFiveNodes].error, fast ? 0.11 : 0.2);
@@ -106,7 +118,7 @@ TEST(Extrapolation, TheLinksSpeedStandsInForARowAcrossNodes) {
     const FitResult fit =
         fit_model(table, {.kind = kind, .gradient_bytes = 500'000'000, .link_gbps = 1});
     const double time = fit.model.optim_step_time({2, 2}, 16);
-    EXPECT_TRUE(time > 4 && time < 8) << time;  // the wire alone takes 4 s
+    EXPECT_TRUE(time > 4 && time < 10) << time;  // the wire alone takes 4 s
     EXPECT_THAT(fit.gaps, Contains(Field(&DataGap::unknown, HasSubstr("500 MB at 1 Gbit/s"))));
   }
   const auto interval = [&](const FitOptions& options) {

@@ -200,6 +200,7 @@ std::array<Accuracy, kQuestions> score_fit(const SimulatedCluster& cluster, unsi
         if (role != Role::kUnused) (role == Role::kFitted ? fitted : asked)[key] = row;
       }
       FitOptions options;
+      if (question == kSecondNodeGivenSize) options.gradient_bytes = job.gradient_bytes;
       if (question == kSecondNodeGivenLink) {
         options = {.gradient_bytes = job.gradient_bytes, .link_gbps = cluster.link_gbps};
       }

@@ -47,7 +47,15 @@ struct SimulatedJob {
 SimulatedJob simulate_job(const SimulatedCluster& cluster, unsigned seed);
 
 /// What is fitted, and then asked about.
-enum Question { kOtherHalf, kTenRows, kSecondNode, kSecondNodeGivenLink, kFiveNodes, kQuestions };
+enum Question {
+  kOtherHalf,
+  kTenRows,
+  kSecondNode,
+  kSecondNodeGivenSize,
+  kSecondNodeGivenLink,
+  kFiveNodes,
+  kQuestions
+};
 
 struct Accuracy {
   double error = 0;     ///< The mean of |predicted / measured - 1|.

@@ -58,6 +58,7 @@ Timings load_timings(const std::vector<std::string>& inputs, TableOptions option
     };
     for (const std::string& note : read_file(input, read)) notes.push_back(about(input, note));
   }
+  if (timings.profile.empty()) options.groups.require_a_match();
   if (gradients.size() == 1) timings.gradient_bytes = *gradients.begin();
   if (gradients.size() > 1) {
     notes.push_back(

@@ -77,6 +77,31 @@ bool is_listed(std::string_view word, std::string_view list) {
   return list.find(fmt::format(" {} ", word)) != kNowhere;
 }
 
+std::vector<std::string> words_of(std::string_view cell) {
+  std::vector<std::string> words;
+  bool open = false;
+  for (std::size_t i = 0; i < cell.size(); ++i) {
+    const std::string letter = letters_of(cell.substr(i, 1));
+    const bool hump = open && cell[i] >= 'A' && cell[i] <= 'Z' && cell[i - 1] >= 'a';
+    if (!letter.empty() && (!open || hump)) words.emplace_back();
+    open = !letter.empty();
+    if (open) words.back() += letter;
+  }
+  return words;
+}
+
+bool has_word(std::string_view cell, std::string_view list) {
+  return std::ranges::any_of(words_of(cell),
+                             [&](const auto& word) { return is_listed(word, list); });
+}
+
+bool remove_ending(std::string_view& letters, std::initializer_list<std::string_view> endings) {
+  const auto* const found =
+      std::ranges::find_if(endings, [&](auto ending) { return letters.ends_with(ending); });
+  if (found != endings.end()) letters.remove_suffix(found->size());
+  return found != endings.end();
+}
+
 bool is_missing(std::string_view cell) {
   if (cell.find_first_of(kDigits) != kNowhere) return false;
   const std::string letters = letters_of(cell);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "limber/metrics/profile.hpp"
+#include "table_kinds.hpp"
 #include "table_reader.hpp"
 
 namespace limber::tables {
@@ -23,19 +24,10 @@ class RowGroups {
   bool admits(const TableReader& table);
   /// For each admitted row that was timed.
   void observe(const TableReader& table, const ProfileKey& key, double step_time);
-  /// After each table. Throws if no row was admitted, or if a column tells groups apart.
+  /// After each table. Throws if a column tells groups apart.
   void finish_table(std::vector<std::string>& notes);
-
-  /// The mean logarithm of each configuration's step times.
-  struct LogMean {
-    double sum = 0;
-    double count = 0;
-  };
-  struct Watched {
-    std::string heading;
-    std::map<std::string, std::map<ProfileKey, LogMean>> by_value;
-    bool too_many_values = false;
-  };
+  /// For when no input gave a row. Throws if the conditions are to blame.
+  void require_a_match() const;
 
  private:
   struct Condition {
@@ -49,11 +41,12 @@ class RowGroups {
 
   std::map<std::string, Condition> conditions_;  // all three by the letters of a heading
   std::set<std::string> ignored_;
-  std::map<std::string, Watched> watched_;
+  std::map<std::string, WatchedColumn> watched_;
+  bool missed_a_table_ = false;
 
   // Of the table being read.
   std::int64_t header_line_ = 0;
-  std::vector<std::pair<std::size_t, Watched*>> watched_here_;
+  std::vector<std::pair<std::size_t, WatchedColumn*>> watched_here_;
   std::int64_t rows_ = 0;
   std::int64_t admitted_ = 0;
   std::int64_t unlabelled_ = 0;

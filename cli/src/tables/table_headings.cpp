@@ -10,10 +10,10 @@ namespace {
 
 // Each column's own name, then its spellings as letters_of gives them, the surest first.
 constexpr std::array<std::pair<std::string_view, std::string_view>, kNumColumns> kColumns{{
-    {"num_nodes", " nodes node nodecount hosts machines servers instances "},
+    {"num_nodes", " nodes node nodecount hosts machines "},
     {"num_replicas",
      " replicas replica replicacount gpus gpucount totalgpus workers ranks "
-     "worldsize totalreplicas "},
+     "worldsize "},
     {"placement", " placement placements "},
     {"replicas_per_node",
      " replicaspernode gpuspernode gpupernode gpusnode gpunode gpusperhost gpuspermachine "
@@ -24,7 +24,8 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, kNumColumns>
      "totaltrainbatchsize effectivebatchsize effectivebatch batchsizeglobal batchsizetotal "},
     {"accumulation_steps",
      " accumulationsteps accumsteps accumulation gradaccum gradaccumsteps gradacc gradaccsteps "
-     "gradientaccumulation gradientaccumulationsteps microbatches "},
+     "gradientaccumulation gradientaccumulationsteps microbatches gas gasteps "
+     "accsteps updatefreq "},
     {"local_bsz",
      " localbsz localbs localbatch localbatchsize atomicbsz microbatch microbatchsize "
      "batchperreplica batchsizeperreplica perreplicabatchsize batchpergpu "
@@ -72,14 +73,6 @@ std::optional<Heading> column_spelled(std::string_view letters) {
   return std::nullopt;
 }
 
-// Removes the first of `endings` that the letters have, and tells whether there was one.
-bool remove_ending(std::string_view& letters, std::initializer_list<std::string_view> endings) {
-  const auto* const found =
-      std::ranges::find_if(endings, [&](auto ending) { return letters.ends_with(ending); });
-  if (found != endings.end()) letters.remove_suffix(found->size());
-  return found != endings.end();
-}
-
 bool remove_start(std::string_view& letters, std::initializer_list<std::string_view> starts) {
   const auto* const found =
       std::ranges::find_if(starts, [&](auto start) { return letters.starts_with(start); });
@@ -91,6 +84,33 @@ bool remove_per_step(std::string_view& letters) {
   if (!remove_ending(letters, {"step", "iteration", "iter", "it"})) return false;
   remove_ending(letters, {"per"});
   return true;
+}
+
+// A heading that no spelling fits, but whose words leave one meaning.
+std::optional<Column> column_worded(std::string_view cell) {
+  const auto only = [words = words_of(cell)](std::string_view first, std::string_view second) {
+    return std::ranges::all_of(words, [&](const std::string& word) {
+      return is_listed(word, first) || is_listed(word, second) ||
+             is_listed(word, " n no nr num number of count total used ");
+    });
+  };
+  constexpr std::string_view kMany = " nodes hosts machines servers instances vms ";
+  constexpr std::string_view kOne = " node host machine server instance vm ";
+  constexpr std::string_view kWhich = " compute gpu worker training allocated active in use ";
+  const std::string letters = letters_of(cell);
+  std::string_view rest = letters;
+  remove_start(rest, {"num", "n"});
+  if (is_listed(rest, kMany) || (has_word(cell, kMany) && only(kMany, kWhich)) ||
+      (has_word(cell, kOne) && has_word(cell, " count ") && only(kOne, kWhich))) {
+    return kNodes;
+  }
+  if (letters == "totalreplicas") return kReplicas;
+  constexpr std::string_view kAccumulate = " accum accumulate accumulation accumulations ";
+  if (has_word(cell, kAccumulate) &&
+      only(kAccumulate, " grad grads gradient gradients step steps batches iter iters factor ")) {
+    return kAccumulation;
+  }
+  return std::nullopt;
 }
 
 // A name that is followed by a unit or by "mean", as in "step time (ms/step)".
@@ -158,6 +178,9 @@ std::optional<Heading> parse_heading(std::string_view cell) {
   if (const auto rate = parse_rate(cell)) return Heading{*rate};
   // The letters of "step (s)" and "step_s" spell the column of step counts.
   const bool step_in_seconds = letters == "steps" && cell.find_first_of("([_") < cell.size();
+  if (letters.ends_with("gbs") && (words_of(cell).back() == "s" || cell.ends_with("Bs"))) {
+    return std::nullopt;  // GB/s
+  }
   if (auto heading = column_spelled(letters); heading && !step_in_seconds) return heading;
   for (std::size_t split = 1; split < letters.size(); ++split) {
     auto heading = qualified(letters.substr(0, split), std::string_view(letters).substr(split));
@@ -166,6 +189,7 @@ std::optional<Heading> parse_heading(std::string_view cell) {
   if (std::string_view rest = letters; remove_per_step(rest)) {  // "ms/step"
     if (const auto unit = parse_unit(rest)) return Heading{kStepTime, unit};
   }
+  if (const auto column = column_worded(cell)) return Heading{*column, {}, Match::kInferred};
   return std::nullopt;
 }
 

@@ -42,7 +42,7 @@ struct Unit {
 };
 
 /// How surely a heading means its column. Beside num_replicas, "workers" means something else.
-enum class Match { kSynonym, kVariant, kOwnName };
+enum class Match { kInferred, kSynonym, kVariant, kOwnName };
 
 struct Heading {
   Column column;

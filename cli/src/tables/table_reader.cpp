@@ -5,32 +5,15 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 
 #include "limber/base/error.hpp"
+#include "table_form.hpp"
 #include "table_numbers.hpp"
 
 namespace limber::tables {
 namespace {
 
-constexpr std::size_t kTopBytes = std::size_t{1} << 18;
-constexpr int kHeaderSearchRecords = 200;
-
-// The whole lines at the start, by which a table's form is judged.
-std::string_view top_of(std::string_view text) {
-  if (text.size() < kTopBytes) return text;
-  return text.substr(0, text.find_last_of("\r\n", kTopBytes - 1) + 1);
-}
-
-bool next_tidy(RecordReader& reader, Record& record) {
-  if (!reader.next(record)) return false;
-  std::ranges::for_each(record.cells, tidy);
-  return true;
-}
-
-bool is_number(const std::string& cell) {
-  return parse_number(cell, '.').has_value();
-}
+constexpr const char* kRateUnits = "samples or steps a second";
 
 std::pair<std::string_view, std::string_view> number_and_suffix(std::string_view cell) {
   const std::size_t end = cell.find_last_of("0123456789.") + 1;
@@ -42,101 +25,6 @@ std::string_view advice_for(Column missing) {
     return ". A batch size must say which it is: local_bsz or global_batch_size";
   }
   return missing == kStepTime ? ". Samples or steps a second would also do, but not tokens" : "";
-}
-
-struct Header {
-  Record record;
-  Layout layout;
-  char separator = ',';
-};
-
-// The first line that names all needed columns, or else the one that names most.
-Header find_header(std::string_view top, Needs needs) {
-  Header best;
-  const auto rank = [](const Layout& layout, std::int64_t line) {
-    const bool complete = layout.known > 0 && !layout.missing;
-    return std::tuple(complete, complete ? -line : 0, layout.known);
-  };
-  for (const char separator : {',', ';', '\t', '|', ' '}) {
-    RecordReader reader(top, separator);
-    Record record;
-    for (int i = 0; i < kHeaderSearchRecords && next_tidy(reader, record); ++i) {
-      const Layout layout(record, needs);
-      // A title's words can spell every column, but in a header they are the majority.
-      if (separator == ' ' && std::ssize(layout.other_headings()) >= layout.known) continue;
-      if (rank(layout, record.line) > rank(best.layout, best.record.line)) {
-        best = {record, layout, separator};
-      }
-      if (!layout.missing) break;
-    }
-  }
-  if (best.layout.known == 0) {
-    throw UsageError(
-        fmt::format("{}: a line near the top must name the columns num_nodes, num_replicas{}",
-                    top.empty() ? "there is no text" : "there is no header",
-                    needs == Needs::kKeys ? " and local_bsz" : ", local_bsz and step_time"));
-  }
-  return best;
-}
-
-// Blanks cannot show an empty heading. So rows may start with a name that has no heading, as pandas
-// and R print them, and a header with a "#" that has no column, as NumPy writes it.
-void align_with_rows(std::string_view top, Header& header) {
-  RecordReader reader(top, ' ');
-  const auto filled = [](const Record& record) {
-    return std::ssize(record.cells) - std::ranges::count(record.cells, "");
-  };
-  const auto is_number_or_none = [](const auto& cell) {
-    return is_missing(cell) || is_number(cell);
-  };
-  std::set<std::ptrdiff_t> surpluses;
-  std::set<std::string> starts;
-  bool distinct_starts = true;
-  bool all_numbers = true;
-  for (Record record; next_tidy(reader, record);) {
-    const bool numeric = std::ranges::count_if(record.cells, is_number) >= 3;
-    if (record.line <= header.record.line || !numeric) continue;
-    surpluses.insert(filled(record) - filled(header.record));
-    distinct_starts = starts.insert(record.cells.front()).second && distinct_starts;
-    all_numbers =
-        all_numbers && std::all_of(record.cells.begin() + 1, record.cells.end(), is_number_or_none);
-  }
-  if (surpluses.size() != 1) return;
-  std::vector<std::string>& headings = header.record.cells;
-  if (surpluses.contains(-1) && headings.front() == "#") headings.erase(headings.begin());
-  if (surpluses.contains(1) && distinct_starts && all_numbers) headings.emplace(headings.begin());
-}
-
-// 1,024 is whole only if the decimal mark is a point. 0 for a number that is whole either way.
-char mark_that_makes_whole(std::string_view number) {
-  if (!is_ambiguous(number) || number.ends_with("000")) return 0;
-  return number[number.size() - 4] == '.' ? ',' : '.';
-}
-
-// Judged by the numbers at the top of the table. Only "1,024" and its like depend on it.
-char find_decimal_mark(std::string_view top, const Header& header) {
-  std::set<char> proven;
-  char implied = 0;
-  bool has_comma = false;
-  const Layout layout(header.record, Needs::kTimings);
-  RecordReader reader(top, header.separator);
-  for (Record record; next_tidy(reader, record);) {
-    for (int column = 0; column < kNumColumns && record.line > header.record.line; ++column) {
-      const auto& place = layout.places[column];
-      if (!place || place->index >= record.cells.size()) continue;
-      const std::string& cell = record.cells[place->index];
-      const std::string_view number(cell.data(), cell.find_last_of(kDigits) + 1);
-      if (!parse_number(number, '.')) continue;
-      has_comma = has_comma || number.find(',') != std::string_view::npos;
-      if (const char mark = proven_decimal_mark(number)) proven.insert(mark);
-      if (column < kThroughput && implied == 0) implied = mark_that_makes_whole(number);
-    }
-  }
-  if (!proven.empty()) return proven.size() == 1 ? *proven.begin() : '\0';
-  if (implied != 0) return implied;
-  // Spreadsheets separate with semicolons where the comma is the decimal mark.
-  if (header.separator == ';') return has_comma ? ',' : '\0';
-  return has_comma ? '\0' : '.';
 }
 
 }  // namespace
@@ -156,11 +44,20 @@ TableReader::TableReader(std::istream& input, Needs needs)
 void TableReader::read_titles() {
   const auto& time = layout_.places[layout_.rate_column() ? kSyncTime : kStepTime];
   while (next_tidy(*records_, record_) && record_.line < header_line_) {
+    read_caption();
     const auto unit = unit_in_title(fmt::format("{}", fmt::join(record_.cells, " ")));
     if (!unit || !time || time->unit) continue;
     title_unit_ = unit;
     title_line_ = record_.line;
   }
+}
+
+void TableReader::read_caption() {
+  const RateUnit stated = RateUnit::in_text(fmt::format("{}", fmt::join(record_.cells, " ")));
+  if (stated == RateUnit{}) return;
+  // The lines of one title add up, but a caption among the rows starts afresh.
+  title_rate_ = data_rows_ == 0 ? title_rate_.or_else(stated) : stated;
+  title_rate_line_ = record_.line;
 }
 
 void TableReader::adopt_header(const Record& header) {
@@ -174,6 +71,13 @@ void TableReader::adopt_header(const Record& header) {
   if (layout_.repeated) {
     throw UsageError(fmt::format("line {}: two columns name {}, but only one may", header.line,
                                  column_name(*layout_.repeated)));
+  }
+  const std::optional<Column> rate = layout_.rate_column();
+  if (!rate) return;
+  column_rate_ = RateUnit::of_cell(layout_.headings[layout_.places[*rate]->index]);
+  const auto per_replica = [](const auto& each) { return parse_rate(each) == kReplicaThroughput; };
+  if (rate == kThroughput && std::ranges::any_of(layout_.headings, per_replica)) {
+    column_rate_.scope = RateUnit::Scope::kJob;
   }
 }
 
@@ -192,11 +96,19 @@ bool TableReader::next() {
                       record_.line, cells, layout_.headings.size()));
     }
     ++data_rows_;
+    last_title_rate_ = title_rate_;
     return true;
   }
   if (data_rows_ == 0) {
     throw UsageError(
         fmt::format("there are no data rows under the header on line {}", header_line_));
+  }
+  if (layout_.rate_column() && column_rate_.or_else(title_rate_).column() !=
+                                   column_rate_.or_else(last_title_rate_).column()) {
+    throw UsageError(fmt::format(
+        "line {}: this note changes the unit of the throughput above it; state the unit in the "
+        "heading, as samples or steps a second",
+        title_rate_line_));
   }
   return false;
 }
@@ -215,6 +127,7 @@ bool TableReader::is_data_row() {
   }
   if (!aside && take_units_row()) return false;
   if (!aside && !is_caption()) return true;
+  read_caption();
   if (captions_++ == 0) first_caption_line_ = record_.line;
   return false;
 }
@@ -250,11 +163,14 @@ bool TableReader::take_units_row() {
     return each.find_first_of(kDigits) != std::string::npos;
   };
   if (std::ranges::any_of(record_.cells, has_digit)) return false;
-  if (const auto rate = layout_.rate_column(); rate && text(*rate).find('/') != std::string::npos) {
-    if (parse_rate(text(*rate)) != rate) refuse(*rate, "be the unit that its heading implies");
-  }
+  const std::optional<Column> rate = layout_.rate_column();
+  // In the first column, words may be a caption.
+  const bool has_rate =
+      rate && has_value(*rate) &&
+      (layout_.places[*rate]->index > 0 || RateUnit::in_text(text(*rate)) != RateUnit{});
+  if (has_rate) column_rate_ = with_unit_of(text(*rate), column_rate_);
   const auto is_unit = [](const std::string& each) { return parse_unit(each).has_value(); };
-  if (std::ranges::none_of(record_.cells, is_unit)) return false;
+  if (std::ranges::none_of(record_.cells, is_unit)) return has_rate;
   for (int index = kStepTime; index < kNumColumns; ++index) {
     const auto column = static_cast<Column>(index);
     if (!has_value(column)) continue;
@@ -319,18 +235,33 @@ double TableReader::seconds(Column column) const {
     if (unit && unit != own) refuse(column, "be in the unit of its heading");
     unit = own;
   }
+  if (!unit && layout_.unit_index) unit = parse_unit(cell(*layout_.unit_index));
   const auto [exponent, multiple] = unit.value_or(title_unit_.value_or(Unit{}));
   return amount(column, number, exponent) * multiple;
 }
 
-double TableReader::rate(Column column) const {
+RateUnit TableReader::with_unit_of(std::string_view stated, RateUnit unit) const {
+  const RateUnit own = RateUnit::of_cell(stated);
+  if (own.column() && !own.contradicts(unit)) return own.or_else(unit);
+  throw UsageError(fmt::format("line {}: throughput is in {}, but must be in {}", record_.line,
+                               tables::quoted(stated),
+                               own.column() ? "the unit of its heading" : kRateUnits));
+}
+
+TableReader::Rate TableReader::rate(Column column) const {
   const auto [number, suffix] = number_and_suffix(text(column));
-  if (!suffix.empty() && parse_rate(suffix) != column) {
-    refuse(column, "be a number, in the unit that its heading implies");
-  }
   const double value = amount(column, number, 0);
   if (value < 1e-30) refuse(column, "be above 0");
-  return value;
+  RateUnit unit = suffix.empty() ? column_rate_ : with_unit_of(suffix, column_rate_);
+  if (layout_.unit_index) unit = with_unit_of(cell(*layout_.unit_index), unit);
+  const std::optional<Column> meaning = unit.or_else(title_rate_).column();
+  if (!meaning) {
+    throw UsageError(fmt::format(
+        "line {}: the title gives throughput another unit than {}; if that is of something else, "
+        "state the unit in the heading",
+        title_rate_line_, kRateUnits));
+  }
+  return {value, *meaning};
 }
 
 void TableReader::refuse(Column column, std::string_view rule) const {

@@ -8,6 +8,7 @@
 
 #include "table_cells.hpp"
 #include "table_layout.hpp"
+#include "table_rates.hpp"
 
 namespace limber::tables {
 
@@ -29,7 +30,12 @@ class TableReader {
   [[nodiscard]] bool has_value(Column column) const { return !is_missing(text(column)); }
   [[nodiscard]] std::int64_t whole(Column column, std::int64_t least, std::int64_t most) const;
   [[nodiscard]] double seconds(Column column) const;
-  [[nodiscard]] double rate(Column column) const;
+
+  struct Rate {
+    double value;
+    Column meaning;  ///< By its unit, wherever the table states that.
+  };
+  [[nodiscard]] Rate rate(Column column) const;
 
   /// Throws "line 5: local_bsz is "12B", but must " and the rule.
   [[noreturn]] void refuse(Column column, std::string_view rule) const;
@@ -42,6 +48,8 @@ class TableReader {
   void read_titles();
   bool is_data_row();
   bool take_units_row();
+  void read_caption();
+  [[nodiscard]] RateUnit with_unit_of(std::string_view stated, RateUnit unit) const;
   [[nodiscard]] double amount(Column column, std::string_view number, int exponent) const;
   [[nodiscard]] bool has_allocation() const;
   [[nodiscard]] bool is_comment() const;
@@ -57,6 +65,10 @@ class TableReader {
   char decimal_mark_ = 0;           // 0 while nothing settles it
   std::optional<Unit> title_unit_;  // for times that have no unit of their own
   std::int64_t title_line_ = 0;
+  RateUnit column_rate_;  // by the heading and the row under it
+  RateUnit title_rate_;   // for what they and the row leave unstated
+  std::int64_t title_rate_line_ = 0;
+  RateUnit last_title_rate_;  // as it was at the last data row
   std::int64_t data_rows_ = 0;
   std::int64_t captions_ = 0;
   std::int64_t first_caption_line_ = 0;

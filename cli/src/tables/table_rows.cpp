@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "limber/base/error.hpp"
 #include "table_numbers.hpp"
 
 namespace limber::tables {
@@ -48,6 +49,29 @@ std::int64_t divide_up(std::int64_t whole, std::int64_t parts) {
   return (whole - 1) / parts + 1;
 }
 
+bool says_no(std::string_view cell) {
+  return is_missing(cell) || is_listed(letters_of(cell), " no false off ");
+}
+
+// Before a row is taken to be on one node.
+void refuse_signs_of_more_nodes(const TableReader& table, std::int64_t replicas) {
+  for (const std::size_t index : table.layout().node_like) {
+    const std::string& heading = table.layout().headings[index];
+    const std::string_view cell = table.cell(index);
+    const std::optional<double> number = parse_number(cell, '.');
+    const bool of_each = has_word(heading, " per ") || heading.find('/') != std::string::npos;
+    const bool is_list = cell.find_first_of(",;[") != std::string_view::npos;
+    const bool several = !number   ? is_list || is_listed(letters_of(cell), " yes true ")
+                         : of_each ? *number < static_cast<double>(replicas)
+                                   : *number > 1 || has_word(heading, " multi multinode ");
+    if (!several || number == 0) continue;
+    throw UsageError(fmt::format(
+        "line {}: the column {} is {}, so the row may span nodes; count them in a column "
+        "num_nodes, or give --replicas-per-node",
+        table.line(), tables::quoted(heading), tables::quoted(cell)));
+  }
+}
+
 }  // namespace
 
 void RowReader::assume(std::string_view what) {
@@ -76,6 +100,7 @@ ProfileKey RowReader::allocation() {
                       layout.has(kReplicasPerNode) ? count(kReplicasPerNode) : *replicas_per_node_);
     assume("took the replicas to fill one node after another");
   } else {
+    if (!replicas_per_node_) refuse_signs_of_more_nodes(table_, replicas);
     assume(layout.has(kReplicas)
                ? "took every row to be on one node, as no column counts nodes; if a node holds "
                  "fewer replicas, give --replicas-per-node"
@@ -87,8 +112,11 @@ ProfileKey RowReader::allocation() {
 // The model times one micro-batch, which a step that accumulates does not show.
 std::int64_t RowReader::local_batch(int replicas) {
   const Layout& layout = table_.layout();
-  if (table_.has_value(kAccumulation) && table_.whole(kAccumulation, 0, kMaxCount) > 1) {
-    table_.refuse(kAccumulation, "be at most 1: a step that accumulates cannot be fitted");
+  if (layout.has(kAccumulation) && !says_no(table_.text(kAccumulation)) &&
+      table_.whole(kAccumulation, 0, kMaxCount) > 1) {
+    table_.refuse(kAccumulation,
+                  "be at most 1: a step that accumulates cannot be fitted. Pick the other rows "
+                  "with --where, or remove the column if the times are of one micro-batch");
   }
   if (layout.has(kLocalBatch)) {
     const std::int64_t local = table_.whole(kLocalBatch, 1, kMaxCount);
@@ -96,6 +124,12 @@ std::int64_t RowReader::local_batch(int replicas) {
         divide_up(table_.whole(kGlobalBatch, 1, kMaxCount), replicas) != local) {
       table_.refuse(kGlobalBatch,
                     "be local_bsz times num_replicas: a step that accumulates cannot be fitted");
+    }
+    if (layout.spare_global_batch && parse_number(table_.cell(*layout.spare_global_batch), '.') >=
+                                         2.0 * replicas * static_cast<double>(local)) {
+      assume(
+          "took each step time to be of one micro-batch, though the global batch shows "
+          "accumulation; if it is of them all, leave those rows out");
     }
     return local;
   }
@@ -116,19 +150,20 @@ double RowReader::step_time(const ProfileKey& key) {
     if (step == 0) table_.refuse(kStepTime, "be above 0");
     return step;
   }
-  if (rate == kStepRate) {
+  const auto [per_second, meaning] = table_.rate(*rate);
+  if (meaning == kStepRate) {
     assume("took the step time from the optimizer steps a second");
-    return 1 / table_.rate(*rate);
+    return 1 / per_second;
   }
   const double samples = table_.has_value(kGlobalBatch)
                              ? static_cast<double>(table_.whole(kGlobalBatch, 1, kMaxCount))
                              : static_cast<double>(key.local_bsz) * key.num_replicas;
-  if (rate == kReplicaThroughput) {
+  if (meaning == kReplicaThroughput) {
     assume("took the step time from the throughput, as one replica's samples a second");
-    return samples / key.num_replicas / table_.rate(*rate);
+    return samples / key.num_replicas / per_second;
   }
   assume("took the step time from the throughput, as the whole job's samples a second");
-  return samples / table_.rate(*rate);
+  return samples / per_second;
 }
 
 ProfileRow RowReader::timings(const ProfileKey& key) {
