@@ -1,6 +1,6 @@
 #include "health.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "limber/checkpoint/internal/manifest.hpp"
 #include "read_retry.hpp"

@@ -1,6 +1,6 @@
 #include "limber/checkpoint/internal/manifest.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <xxhash.h>
 
 #include <charconv>

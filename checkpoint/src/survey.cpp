@@ -1,6 +1,6 @@
 #include "limber/checkpoint/internal/survey.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <utility>

@@ -1,6 +1,6 @@
 #include "limber/metrics/internal/trace_merge.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

@@ -1,6 +1,6 @@
 #include "limber/metrics/internal/wording.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 

@@ -1,6 +1,6 @@
 #include "cluster/fixtures.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <fstream>
 #include <thread>

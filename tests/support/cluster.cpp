@@ -1,6 +1,6 @@
 #include "support/cluster.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace limber::test {
 

@@ -1,6 +1,6 @@
 #include "resize_channel.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <charconv>

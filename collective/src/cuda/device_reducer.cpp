@@ -1,6 +1,6 @@
 #include "device_reducer.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <optional>
 #include <tuple>

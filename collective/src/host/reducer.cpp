@@ -1,6 +1,6 @@
 #include "limber/collective/internal/reducer.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

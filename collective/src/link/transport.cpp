@@ -1,6 +1,6 @@
 #include "transport.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 #include <deque>

@@ -1,6 +1,7 @@
 #include "limber/runtime/eval_loader.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <cereal/types/map.hpp>
 #include <map>

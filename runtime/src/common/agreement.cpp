@@ -1,6 +1,6 @@
 #include "common/agreement.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace limber {
 namespace {

@@ -1,6 +1,6 @@
 #include "limber/runtime/internal/read_job_record.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "limber/base/error.hpp"
 

@@ -1,6 +1,7 @@
 // How a process that belongs to no group finds one.
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 #include "elastic/program_identity.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <fstream>
 #include <limits>

@@ -1,6 +1,6 @@
 #include "state/held_state.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <random>
 

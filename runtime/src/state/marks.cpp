@@ -1,6 +1,7 @@
 #include "state/marks.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

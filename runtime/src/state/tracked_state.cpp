@@ -1,6 +1,6 @@
 #include "state/tracked_state.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

@@ -1,5 +1,7 @@
 #include "saved_state.hpp"
 
+#include <fmt/ranges.h>
+
 #include <torch/nn/module.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/optim/optimizer.h>
