@@ -17,14 +17,14 @@ std::vector<Point> play(const limber::Job& job) {
 
 }  // namespace
 
-void Recipes::train(limber::DataLoader<const Data>& from, double rate) {
+void Parts::train(limber::DataLoader<const Data>& from, double rate) {
   for (auto& step : from) {
     line.backward(step.batch(), grads.span());
     if (step.reduce(grads)) line.update(grads.span(), rate);
   }
 }
 
-double Recipes::evaluate(const Line& model, const Data& on) {
+double Parts::evaluate(const Line& model, const Data& on) {
   limber::EvalLoader test(job, "test", on, {.local_batch_size = 5});
   for (auto& step : test) step.add("loss", model.loss(step.batch()));
   return test.total("loss") / static_cast<double>(on.size());
@@ -104,7 +104,7 @@ void Recipes::plateau_schedule() {
   report(line);
 }
 
-void Recipes::k_folds() {
+void WithOwnLoaders::k_folds() {
   const auto split = [this](std::int64_t fold) {
     return std::pair(Data{data.points, 20 * fold, 20}, Data{{.first = 20 * fold, .count = 20}});
   };
@@ -140,22 +140,22 @@ void Recipes::fine_tuning() {
   report(line);
 }
 
-void Recipes::step_budget() {
-  limber::DataLoader corpus(job, "corpus", data, {.batch_size = 7, .steps_per_epoch = 5});
+void WithOwnLoaders::step_budget() {
+  limber::DataLoader loader(job, "train", data, {.batch_size = 7, .steps_per_epoch = 5});
 
   for ([[maybe_unused]] const int epoch : job.effective_epochs(6)) {  // 30 steps
-    for (auto& step : corpus) {
+    for (auto& step : loader) {
       line.backward(step.batch(), grads.span());
       step.scalar("loss", line.loss(step.batch()) / static_cast<double>(step.size()));
       const double rate = 0.2 * (1 + std::cos(std::numbers::pi * job.fraction_done()));
       if (step.reduce(grads)) line.update(grads.span(), rate * step.lr_factor());
     }
-    job.log("step {}: loss {}", job.steps(), evaluate(line));
+    job.log("step {}, {:.0f}%: loss {}", job.steps(), 100 * job.fraction_done(), evaluate(line));
   }
   report(line);
 }
 
-void Recipes::gathered_rollouts() {
+void WithOwnLoaders::gathered_rollouts() {
   limber::StepDriver driver(job, "rollouts", {.batch_size = 64});
   while (job.steps() < 20 && driver.begin_step()) {
     std::vector<Point> all;
@@ -171,7 +171,7 @@ void Recipes::gathered_rollouts() {
   report(line);
 }
 
-void Recipes::weighted_rollouts() {
+void WithOwnLoaders::weighted_rollouts() {
   limber::StepDriver driver(job, "rollouts", {.batch_size = 64});
   while (job.steps() < 20 && driver.begin_step()) {
     const std::vector<Point> own = play(job);

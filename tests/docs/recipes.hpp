@@ -25,18 +25,8 @@ struct Data {
   }
 };
 
-/// Each recipe ends by logging what it has found.
-struct Recipes {
-  void averaged_weights();
-  void best_model();
-  void early_stopping();
-  void plateau_schedule();
-  void k_folds();
-  void fine_tuning();
-  void step_budget();
-  void gathered_rollouts();
-  void weighted_rollouts();
-
+/// What the recipes share. Each ends by logging what it has found.
+struct Parts {
   void train(limber::DataLoader<const Data>& from, double rate);
   double evaluate(const Line& model, const Data& on);
   double evaluate(const Line& model) { return evaluate(model, held_out); }
@@ -48,7 +38,23 @@ struct Recipes {
   Line line;
   const limber::Tracked saved_line = job.track("line", line);
   limber::Gradients grads{job, 2};
+};
+
+struct Recipes : Parts {
+  void averaged_weights();
+  void best_model();
+  void early_stopping();
+  void plateau_schedule();
+  void fine_tuning();
+
   limber::DataLoader<const Data> loader{job, "train", data, {.batch_size = 10}};
+};
+
+struct WithOwnLoaders : Parts {
+  void k_folds();
+  void step_budget();
+  void gathered_rollouts();
+  void weighted_rollouts();
 };
 
 }  // namespace recipes

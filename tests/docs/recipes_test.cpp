@@ -12,17 +12,19 @@ namespace limber::test {
 namespace {
 
 using recipes::Recipes;
+using recipes::WithOwnLoaders;
 using testing::DoubleNear;
 
 class Recipe : public JobTest {
  protected:
   /// Leaves the unbroken run's output.
-  void cook(void (Recipes::*recipe)(), const Environment& environment = {}) {
+  template <class Book>
+  void cook(void (Book::*recipe)(), const Environment& environment = {}) {
     const auto preempted_in = [recipe](int fetch) {
       return [recipe, fetch](Job& job) {
         recipes::Data::fetches_left = job.rank() == 1 ? fetch : 0;
-        Recipes recipes{job};
-        (recipes.*recipe)();
+        Book book{{job}};
+        (book.*recipe)();
       };
     };
     // An epoch has 8 fetches, so the signals come in every part of it, the evaluation too.
@@ -61,7 +63,7 @@ TEST_F(Recipe, AveragedWeightsAreEvaluatedButNotTrained) {
   EXPECT_NEAR(numbers("line ").at(1), 2, 0.2);
   start_another_job();
   ASSERT_TRUE(launch(2, 0, [](Job& job) {
-    Recipes plain{job};
+    Recipes plain{{job}};
     for ([[maybe_unused]] const int epoch : job.epochs(8)) plain.train(plain.loader, 0.6);
     plain.report(plain.line);
   }));
@@ -93,7 +95,7 @@ TEST_F(Recipe, APlateauHalvesTheRateOnce) {
 }
 
 TEST_F(Recipe, EachFoldTrainsAModelOfItsOwnEquallyLong) {
-  cook(&Recipes::k_folds);
+  cook(&WithOwnLoaders::k_folds);
   EXPECT_EQ(saved().step, 3 * 2 * 4);
   // Eight small steps from zero leave about 1, and a model that went on would reach 0.3.
   EXPECT_THAT(numbers("score "),
@@ -101,7 +103,7 @@ TEST_F(Recipe, EachFoldTrainsAModelOfItsOwnEquallyLong) {
 }
 
 TEST_F(Recipe, FineTuningStartsFromTheOtherJobAndThawsLater) {
-  ASSERT_TRUE(launch(1, 0, [](Job& job) { Recipes{job}.step_budget(); }));
+  ASSERT_TRUE(launch(1, 0, [](Job& job) { WithOwnLoaders{{job}}.step_budget(); }));
   const double pretrained = numbers("line ").at(0);
   cook(&Recipes::fine_tuning, {{"LIMBER_INIT_FROM", directory()}, {"LIMBER_INIT_STATES", "line"}});
   EXPECT_NEAR(pretrained, 2, 0.2);
@@ -110,18 +112,18 @@ TEST_F(Recipe, FineTuningStartsFromTheOtherJobAndThawsLater) {
 }
 
 TEST_F(Recipe, ABudgetIsThatManyStepsWithAnEvaluationEveryFew) {
-  cook(&Recipes::step_budget);
+  cook(&WithOwnLoaders::step_budget);
   EXPECT_EQ(saved().step, 30);
   for (int step = 5; step <= 30; step += 5) {
-    EXPECT_THAT(output, HasSubstr(fmt::format("step {}: loss", step)));
+    EXPECT_THAT(output, HasSubstr(fmt::format("step {}, {:.0f}%: loss", step, step / 0.3)));
   }
   EXPECT_LT(numbers(": loss ").back(), 0.15);
 }
 
 TEST_F(Recipe, UnequalRolloutsGiveOneMeanWhetherTheyAreGatheredOrWeighted) {
-  cook(&Recipes::gathered_rollouts);
+  cook(&WithOwnLoaders::gathered_rollouts);
   const double gathered = numbers("line ").at(0);
-  cook(&Recipes::weighted_rollouts);
+  cook(&WithOwnLoaders::weighted_rollouts);
   EXPECT_GT(gathered, 1);
   EXPECT_THAT(numbers("line "), ElementsAre(DoubleNear(gathered, 1e-5)));
 }

@@ -104,6 +104,24 @@ TEST_F(Init, SkipsADamagedCheckpointOfAJobButRefusesOneThatIsNamed) {
   EXPECT_THAT(ending(), ElementsAre("model 8", "rate 8"));
 }
 
+TEST_F(Init, NoticesNamesThatDoNotMatchAfterAStopInSetUpAndInAnEvaluation) {
+  const Trainer stopped = [](Job& job) {
+    job.request_stop();
+    counter({"net"})(job);
+  };
+  ASSERT_TRUE(launch(2, 143, stopped, from(source)));
+  ASSERT_TRUE(launch(2, 2, counter({"net"}), from(source)));
+  EXPECT_THAT(output, HasSubstr("states are matched by name"));
+
+  start_another_job();
+  const Trainer evaluator = [](Job& job) {
+    const Indices data{4};
+    EvalLoader test(job, "test", data, {.local_batch_size = 2});
+    for (auto& step : test) step.add("samples", step.size());
+  };
+  EXPECT_TRUE(launch(2, 2, evaluator, from(source)));
+}
+
 TEST_F(Init, NeverTrainsFromScratchByMistake) {
   const std::vector<std::pair<Environment, std::string>> mistakes = {
       {from(scratch / "missing"), "must be a checkpoint, or a job directory that has one"},

@@ -157,6 +157,51 @@ TEST_F(Orders, StepsPerEpochMayBeSetOrChangedInTheMiddleOfAPass) {
   EXPECT_THAT(printed_after(" ended at "), ElementsAre("30", "40", "50"));
 }
 
+TEST_F(Orders, APassThatIsAlreadyLongerThanStepsPerEpochEndsAndItsOrderGoesOn) {
+  Diarist trainer{.options = {.batch_size = 5},
+                  .epochs = 3,
+                  .size = always(33),
+                  .stop_after = 3,
+                  .orders = {33}};
+  ASSERT_TRUE(launch(2, 143, trainer));
+  trainer.stop_after = 0;
+  trainer.options.steps_per_epoch = 2;
+  ASSERT_TRUE(launch(1, 0, trainer));
+  EXPECT_THAT(printed_after(" ended at "), ElementsAre("15", "25", "35"));
+}
+
+TEST_F(Orders, LoadersThatAreMadeAgainOnTheWayToTheSavedPointChangeNothing) {
+  const auto stopping_in = [](std::int64_t stop_at) {
+    return [stop_at](Job& job) {
+      Indices data{8};
+      std::int64_t sum = 0;
+      const auto saved_count = job.track("count", data.count);
+      const auto saved_sum = job.track("sum", sum);
+      Gradients gradients(job, 1);
+      const auto pass = [&](std::optional<std::int64_t> steps) {
+        DataLoader train(job, "train", data,
+                         {.batch_size = 2, .steps_per_epoch = steps, .size_may_grow = true});
+        for (auto& step : train) {
+          if (step.number() == stop_at) job.request_stop();
+          if (step.reduce(gradients)) sum = (31 * sum + step.indices()[0]) % 1'000'003;
+        }
+      };
+      pass(std::nullopt);
+      for ([[maybe_unused]] const int epoch : job.epochs(3)) {
+        data.count += 3;
+        pass(3);
+      }
+      job.log("sum {}", sum);
+    };
+  };
+  ASSERT_TRUE(launch(1, 0, stopping_in(0)));
+  const std::vector<std::string> unbroken = printed_after("sum ");
+  start_another_job();
+  for (const std::int64_t step : {5, 7, 9}) ASSERT_TRUE(launch(1, 143, stopping_in(step)));
+  ASSERT_TRUE(launch(1, 0, stopping_in(0)));
+  EXPECT_EQ(printed_after("sum "), unbroken);
+}
+
 TEST_F(Orders, AStreamsPassesAreCutTooAndMakeEffectiveEpochs) {
   const Trainer trainer = [](Job& job) {
     StepDriver driver(job, "stream", {.batch_size = 4, .steps_per_epoch = 2});

@@ -53,7 +53,7 @@ void print_position(const JobRecord& record) {
   if (record.finish_reason) fmt::print("  finished: {}\n", printable(*record.finish_reason));
   for (const auto& [name, loader] : record.loaders) {
     fmt::print("  loader \"{}\": sample {}{}, batch size {}\n", printable(name), loader.position,
-               loader.dataset_size ? fmt::format(" of {}", *loader.dataset_size) : "",
+               loader.pass_size() ? fmt::format(" of {}", *loader.pass_size()) : "",
                loader.batch_size);
   }
 }

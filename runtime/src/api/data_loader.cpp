@@ -4,6 +4,7 @@
 #include "engine/job_core.hpp"
 #include "engine/loader_setup.hpp"
 #include "engine/step_engine.hpp"
+#include "limber/base/internal/check.hpp"
 
 namespace limber {
 namespace {
@@ -25,9 +26,10 @@ class DatasetPass final : public detail::TrainingLoop {
   [[nodiscard]] std::int64_t batch_size() const override { return state_.batch_size; }
 
   bool enter() override {
-    const bool trains = engine_->open_pass() && core_.position.wants_step();
+    const bool is_new_work = engine_->open_pass();
     try {
-      if (trains && read_size_) check_size(0);
+      if (is_new_work) adopt_steps_per_epoch();
+      if (is_new_work && read_size_ && core_.position.wants_step()) check_size(0);
       following_ = false;
       return next_step();
     } catch (...) {
@@ -56,12 +58,19 @@ class DatasetPass final : public detail::TrainingLoop {
       fetcher_.end_pass();
       return false;
     }
-    if (state_.steps_per_epoch && !state_.order) state_.order = current_order();
     if (read_size_) check_size(*wanted);
     if (!std::exchange(following_, true)) follow_orders();
     engine_->plan_step(*wanted);
     fetch();
     return true;
+  }
+
+  // Not at set-up, where a loader of an earlier phase may meet the record of a later one.
+  void adopt_steps_per_epoch() {
+    require(state_.steps_per_epoch || !state_.order || state_.position == 0,
+            fmt::format("loader \"{}\": steps_per_epoch", engine_->name()), "unset",
+            "stay set until the pass has ended");
+    state_.order = state_.steps_per_epoch ? std::optional(current_order()) : std::nullopt;
   }
 
   [[nodiscard]] OrderRecord current_order() const {
@@ -75,9 +84,10 @@ class DatasetPass final : public detail::TrainingLoop {
     const OrderRecord order = current_order();
     const bool begins = order.position == 0 || order.position + samples > order.size;
     if (checked_at_ && (!begins || checked_at_ == core_.job.record.step)) return;
+    fetcher_.end_pass();  // size() may look for new files, which no fetch should meet
     const std::int64_t now = agree_on_grown_size(core_.job, engine_->name(), state_, read_size_());
     checked_at_ = core_.job.record.step;
-    if (now == size() || !state_.may_grow_now()) return;
+    if (now == size() || (!state_.order && state_.position > 0)) return;
     state_.grow_to(now);
     following_ = false;  // the prefetchers took the next order to be of the old size
   }

@@ -11,6 +11,7 @@
 #include "engine/batch_fetcher.hpp"
 #include "engine/job_core.hpp"
 #include "engine/loader_setup.hpp"
+#include "state/initial_states.hpp"
 
 namespace limber {
 namespace {
@@ -51,6 +52,7 @@ class Evaluation final : public detail::EvaluationLoop {
   [[nodiscard]] std::int64_t size() const override { return size_; }
 
   bool enter() override {
+    judge_initial_states(core_.job, core_.states);
     core_.timer.set_disturbed(true);
     timed_.emplace(core_.telemetry, Activity::kEvaluation, "evaluation: " + name_);
     const Range share = even_share(size_, core_.job.plane.size(), core_.job.plane.rank());

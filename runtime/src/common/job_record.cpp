@@ -34,8 +34,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(ResumePoint, section, event)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(JobRecord, seed, step, samples, progress, epoch,
                                                 epoch_begun, launches, skipped_in_a_row,
                                                 finish_reason, section, resume_point, inexact,
-                                                last_finite_step, done_once, loaders,
-                                                gradient_bytes)
+                                                last_finite_step, done_once, initial_states,
+                                                loaders, gradient_bytes)
 
 double NoiseRecord::grad_sqr() const {
   return weight > 0 ? std::max(0.0, grad_sqr_sum / weight) : 0;

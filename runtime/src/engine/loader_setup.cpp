@@ -59,13 +59,11 @@ void check_against_record(const Checks& checks, const LoaderOptions& options,
                           both_sized && dataset_size > state.dataset_size
                               ? "if samples were added at its end, set size_may_grow"
                               : "other data needs another job directory"));
-  const bool in_order = state.order && options.steps_per_epoch
+  const bool in_order = state.order
                             ? state.order->position > 0 && state.order->position < state.order->size
                             : state.position > 0;
   checks.rule(!in_order || state.shuffle == options.shuffle, "shuffle", options.shuffle,
               "stay as it was until the trip through the data has ended");
-  checks.rule(state.position == 0 || !state.order || options.steps_per_epoch, "steps_per_epoch",
-              "unset", "stay set until the pass has ended");
 }
 
 std::int64_t smallest_size(const JobContext& job, const std::string& name, std::int64_t own) {
@@ -120,13 +118,9 @@ LoaderRecord& set_up_loader(const JobContext& job, const Participants& participa
         name, state.reference_batch_size, reference);
   }
   state.steps_per_epoch = options.steps_per_epoch;
-  if (!options.steps_per_epoch) state.order.reset();
-  if (!grows) {
-    state.dataset_size = dataset_size;
-  } else if (const std::int64_t size = smallest_size(job, name, *dataset_size);
-             state.may_grow_now()) {
-    // Code that runs again after a restart may have yet to bring the dataset back to its size.
-    state.grow_to(std::max(size, state.dataset_size.value_or(0)));
+  // Code that runs again after a restart may have made the dataset larger or smaller than it was.
+  if (!grows || fresh) {
+    state.dataset_size = grows ? smallest_size(job, name, *dataset_size) : dataset_size;
   }
   state.shuffle = options.shuffle;
   state.initial_batch_size = initial;

@@ -8,6 +8,7 @@
 #include "engine/job_core.hpp"
 #include "engine/loader_setup.hpp"
 #include "limber/base/internal/check.hpp"
+#include "state/initial_states.hpp"
 
 namespace limber {
 
@@ -70,7 +71,7 @@ bool StepEngine::open_pass() {
     core_.participants.enter_loop();
     if (!pass_replayed_) {
       core_.replay.end();
-      core_.checkpointer.note_training();
+      judge_initial_states(core_.job, core_.states);
     } else if (core_.position.cut_short()) {
       core_.marks.freeze(Marks::Source::kSaved);
     } else if (core_.replay.reach(end_of_pass())) {

@@ -78,7 +78,7 @@ bool Checkpointer::restore() {
   if (resumed_) {
     resume_from(std::move(saved));
   } else {
-    for (const auto& [name, bytes] : saved) initial_states_.insert(name);
+    for (const auto& [name, bytes] : saved) record_.initial_states.insert(name);
     states_.offer(std::move(saved));
   }
   if (store_ && job_.plane.rank() == 0) start_saver();
@@ -107,11 +107,6 @@ void Checkpointer::resume_from(StateRegistry::SharedBytes saved) {
   const auto journal = saved.extract(kOnceJournalState);
   marks_.note_restored(journal ? decode_once_journal(*journal.mapped()) : OnceJournal());
   states_.resume_from(std::move(saved));
-}
-
-void Checkpointer::note_training() {
-  if (initial_states_.empty()) return;
-  judge_initial_states(job_, std::exchange(initial_states_, {}), states_);
 }
 
 void Checkpointer::hold() {

@@ -26,8 +26,6 @@ class Checkpointer {
   /// holds, or else from the newest good checkpoint. False if there is none, and then the states of
   /// init.from are offered instead.
   bool restore();
-  /// A pass begins, by when the trainer should have asked for those.
-  void note_training();
   /// Takes the state that a save would write into memory, for the next group. It holds none if the
   /// checkpoint has all that counts, or this rank has no valid state.
   void hold();
@@ -103,7 +101,6 @@ class Checkpointer {
   std::optional<CheckpointStore> store_;
   std::optional<BackgroundSaver> saver_;  // rank 0's, or that of the survivor elected to save
   bool resumed_ = false;
-  std::set<std::string> initial_states_;
   std::string durable_position_;  // a job that has not moved since needs no new checkpoint
   std::int64_t last_saved_step_ = -1;
   Clock::time_point last_saved_at_ = Clock::now();

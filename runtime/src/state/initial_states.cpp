@@ -55,8 +55,9 @@ StateBytes read_initial_states(const JobContext& job) {
   return std::move(survey.newest->states);
 }
 
-void judge_initial_states(const JobContext& job, const std::set<std::string>& taken,
-                          const StateRegistry& states) {
+void judge_initial_states(const JobContext& job, const StateRegistry& states) {
+  std::set<std::string>& taken = job.record.initial_states;
+  if (taken.empty()) return;
   std::vector<std::string> used;
   std::vector<std::string> unused;
   for (const std::string& name : taken) {
@@ -67,11 +68,13 @@ void judge_initial_states(const JobContext& job, const std::set<std::string>& ta
     if (!taken.contains(state.name)) fresh.push_back(state.name);
   });
   if (used.empty()) {
-    throw UsageError(fmt::format(
-        "init.from has given {}, but by its first step the trainer tracks {}; states are matched "
-        "by name",
-        listed(unused), listed(fresh)));
+    throw UsageError(
+        fmt::format("init.from has given {}, but at its first loop over data the trainer tracks "
+                    "{}; states are matched "
+                    "by name",
+                    listed(unused), listed(fresh)));
   }
+  taken.clear();
   job.job_log.info("init.from has given {}; starting afresh: {}", listed(used), listed(fresh));
   if (unused.empty()) return;
   job.job_log.warn(

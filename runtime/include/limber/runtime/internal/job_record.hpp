@@ -59,8 +59,6 @@ struct LoaderRecord {
   [[nodiscard]] std::int64_t left_of(std::int64_t wanted) const;
   /// Moves on by a step.
   void use(std::int64_t samples);
-  /// False while `dataset_size` is that of an order under way.
-  [[nodiscard]] bool may_grow_now() const { return order || position == 0; }
   /// Changes the size of the orders that have not begun.
   void grow_to(std::int64_t size);
 
@@ -103,6 +101,7 @@ struct JobRecord {
   std::string inexact;       ///< What a resume loses, if anything.
   std::int64_t last_finite_step = 0;
   std::set<std::string> done_once;
+  std::set<std::string> initial_states;  ///< From init.from, until the trainer has used the model.
   std::map<std::string, LoaderRecord> loaders;
   ProfileTable profile;
   CostRecord costs;
