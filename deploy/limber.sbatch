@@ -44,42 +44,60 @@ told_to_stop=0
 trap 'told_to_stop=1; kill -USR1 "$srun" 2>/dev/null' TERM USR1
 
 # usage: keep_rank ATTEMPTS STEM PROGRAM...
-# One task of an elastic job. It creates STEM.<code> if its rank exits with a code from 0 to 3.
+# One task. It creates STEM.<code> with the last exit code of its rank.
 # shellcheck disable=SC2317 # srun calls it
 keep_rank() {
   local left rank status told_to_stop=0
   trap 'told_to_stop=1; kill -USR1 "$rank" 2>/dev/null' TERM USR1
-  for ((left = $1; left > 0; left--)); do
+  for ((left = $1 - 1; ; left--)); do
     "${@:3}" <&0 &
     rank=$!
     while kill -0 "$rank" 2>/dev/null; do wait "$rank"; done
     wait "$rank"
     status=$?
-    ((status > 3)) || : >"$2.$status"
+    ((left > 0 && (status == 75 || (status > 128 && status != 143)))) || break
     ((status != 75)) || sleep 1 # for the rank that may have caused it to say so
-    [[ ! -e $2.0 && ! -e $2.1 && ! -e $2.2 && ! -e $2.3 ]] || break
-    ((!told_to_stop && (status == 75 || (status > 128 && status != 143)))) || break
+    if ((told_to_stop)) || compgen -G "$2.[0-3]" >/dev/null; then break; fi
   done
+  : >"$2.$status"
   return "$status"
 }
 
 # Without --wait, a frozen rank would hold the allocation until its time limit.
-task=(--wait="$GRACE_SECONDS")
-ended=$LIMBER_DIR/exit-$SLURM_JOB_ID
+options=(--wait="$GRACE_SECONDS")
+starts_of_a_rank=1
 if [[ ${MIN_REPLICAS-} ]]; then
   export LIMBER_ELASTIC_MIN_REPLICAS=$MIN_REPLICAS
-  task=(--wait=0 --no-kill bash -c "$(declare -f keep_rank); keep_rank \"\$@\"" rank "$ATTEMPTS" "$ended")
-  ATTEMPTS=1
+  options=(--wait=0 --no-kill)
+  starts_of_a_rank=$ATTEMPTS ATTEMPTS=1
 fi
+ended=$LIMBER_DIR/exit-$SLURM_JOB_ID
+mkdir -p "$LIMBER_DIR" || exit 1
 
 run_ranks() {
   srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks-per-node="$REPLICAS_PER_NODE" \
     --ntasks=$((SLURM_JOB_NUM_NODES * REPLICAS_PER_NODE)) --export=ALL \
-    --kill-on-bad-exit=0 "${task[@]}" "$@" &
+    --kill-on-bad-exit=0 "${options[@]}" \
+    bash -c "$(declare -f keep_rank); keep_rank \"\$@\"" rank "$starts_of_a_rank" "$ended" "$@" &
   srun=$!
   # A signal ends a wait early. The last wait only fetches the exit code.
   while kill -0 "$srun" 2>/dev/null; do wait "$srun"; done
   wait "$srun"
+}
+
+# usage: judge_ranks SRUN_CODE   Prints the exit code that counts.
+judge_ranks() {
+  local status=$1 codes
+  codes=$(compgen -G "$ended.*" | sed 's/.*\.//' | sort -rn)
+  # Once a task has been killed for memory, srun exits 1 in place of the highest code.
+  if ((status == 1)); then status=$(head -n 1 <<<"${codes:-137}"); fi
+  # The highest may be that of a rank that an elastic job did without.
+  for code in $codes; do
+    if [[ ${MIN_REPLICAS-} ]] && ((code == 0 || code == 3 || (code < 3 && status != stopped))); then
+      status=$code
+    fi
+  done
+  echo "$status"
 }
 
 # Prints this job's name for scontrol, if it still runs. That is not always its id, since the last
@@ -95,12 +113,10 @@ running_job() {
 }
 
 for ((attempt = 1; ; attempt++)); do
+  rm -f "$ended".*
   run_ranks "$@"
   status=$? srun=
-  # srun gives the highest code, which may be that of a rank that the job did without.
-  for code in 3 2 1 0; do
-    if rm "$ended.$code" 2>/dev/null && ((status != stopped || code == 0 || code == 3)); then status=$code; fi
-  done
+  status=$(trap '' TERM USR1 && judge_ranks "$status" && rm -f "$ended".*)
   ((status == lost_a_peer || status > 128)) || exit "$status"
 
   # Slurm has cancelled or requeued the job itself. A requeue would revive a cancelled one.

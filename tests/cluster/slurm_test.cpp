@@ -3,6 +3,7 @@
 #include <ctime>
 
 #include "cluster/fixtures.hpp"
+#include "support/control_group.hpp"
 
 namespace limber::test {
 namespace {
@@ -22,9 +23,10 @@ class Slurm : public ClusterTest {
     }
   }
 
-  void start_cluster(const Arguments& configuration = {}) {
+  void start_cluster(const Arguments& configuration = {}, const Arguments& wrapper = {}) {
     sandbox_ = std::make_unique<Process>(
-        Arguments{source_path("tests/cluster/slurm-sandbox"), scratch / "slurm"} + configuration);
+        wrapper + Arguments{source_path("tests/cluster/slurm-sandbox"), scratch / "slurm"} +
+        configuration);
     sandbox_->await_output("ready");
     inside_ = {"nsenter",
                "--net",
@@ -107,6 +109,7 @@ class Slurm : public ClusterTest {
 
   Arguments variables;  ///< NAME=VALUE, in the shell that submits.
   std::string job;
+  const ControlGroup memory = ControlGroup::with_memory(std::size_t{2} << 30);  // outlives Slurm
 
  private:
   std::unique_ptr<Process> sandbox_;
@@ -257,6 +260,31 @@ TEST_F(Slurm, TheExampleRunsOnSeveralRanksANode) {
   EXPECT_EQ(run_to_the_end(), "COMPLETED") << output();
   expect_example_finished(output(), 2);
   EXPECT_THAT(profiled(), ElementsAre(Pair(2, 4)));
+}
+
+TEST_F(Slurm, AJobThatIsKilledForMemoryStartsAgainUnderALowerCap) {
+  if (!memory.works() || !std::filesystem::exists("/sys/fs/cgroup/memory")) {
+    GTEST_SKIP() << "needs memory control groups of version 1";
+  }
+  start_cluster({"TaskPlugin=task/cgroup", "SelectTypeParameters=CR_CPU_Memory"},
+                {"sh", "-c", R"(echo 0 >"$0" && exec "$@")", memory.door()});
+  for (const std::string nodes : {"1", "2"}) {
+    std::filesystem::remove_all(directory);
+    std::filesystem::remove(scratch / "output");
+    // Either way a rank's first micro-batch needs 128 MiB or more.
+    submit({program("ledger_trainer"), "samples=256", "epochs=1", "kib_per_sample=4096"},
+           {"--mem=100M", "--nodes=" + nodes});
+    EXPECT_EQ(run_to_the_end(), "COMPLETED") << output();
+    EXPECT_THAT(output(), HasSubstr("Out Of Memory"));
+    EXPECT_THAT(output(), HasSubstr("now accumulates micro-batches of at most 16"));
+  }
+}
+
+TEST_F(Slurm, ATrainerThatFailsByItselfIsNotStartedAgain) {
+  start_cluster();
+  submit({"sh", "-c", "echo attempt; exit 1"}, {"--nodes=1"});
+  EXPECT_EQ(run_to_the_end(), "FAILED");
+  EXPECT_EQ(count_of(output(), "attempt"), 1) << output();
 }
 
 TEST_F(Slurm, AJobThatKeepsLosingARankFails) {

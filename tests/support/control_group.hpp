@@ -25,10 +25,7 @@ class ControlGroup {
 
   ControlGroup(const ControlGroup&) = delete;
   ControlGroup& operator=(const ControlGroup&) = delete;
-  ~ControlGroup() {
-    ::rmdir((folder_ / "inner").c_str());
-    ::rmdir(folder_.c_str());
-  }
+  ~ControlGroup() { remove(folder_); }
 
   [[nodiscard]] bool works() const { return works_; }
   /// A process enters by writing 0 to it.
@@ -48,6 +45,15 @@ class ControlGroup {
     std::error_code refused;
     works_ = create_directories(folder_ / "inner", refused) && exists(file) &&
              (std::ofstream(file) << limit << std::flush);
+  }
+
+  // Members may have made groups of their own.
+  static void remove(const std::filesystem::path& group) {
+    std::error_code missing;
+    for (const auto& entry : std::filesystem::directory_iterator(group, missing)) {
+      if (entry.is_directory()) remove(entry);
+    }
+    ::rmdir(group.c_str());
   }
 
   std::filesystem::path folder_;

@@ -1,6 +1,6 @@
 // The ledger as a program. Arguments are key=value: samples, epochs, batch, max_batch, max_local,
-// prefetch, step_us (how long each micro-batch takes), and until (a file: once it exists, the job
-// finishes at the end of the epoch).
+// prefetch, step_us (how long each micro-batch takes), kib_per_sample (the memory that it needs),
+// and until (a file: once it exists, the job finishes at the end of the epoch).
 
 #include <map>
 #include <string>
@@ -19,6 +19,7 @@ int main(int argc, char** argv) {
   };
   using limber::test::Moment;
   const std::chrono::microseconds pace(number("step_us").value_or(0));
+  const std::int64_t sample_bytes = number("kib_per_sample").value_or(0) << 10;
   const auto until = arguments.extract("until");
   const limber::test::LedgerOptions options{
       .samples = number("samples").value_or(1003),
@@ -28,7 +29,10 @@ int main(int argc, char** argv) {
                  .max_local_batch_size = number("max_local"),
                  .prefetch_threads = static_cast<int>(number("prefetch").value_or(0))},
       .at = [&](const Moment& moment) {
-        if (moment.place == Moment::Place::kBackward) std::this_thread::sleep_for(pace);
+        if (moment.place == Moment::Place::kBackward) {
+          const std::vector<char> activations(sample_bytes * moment.step->size(), 1);
+          std::this_thread::sleep_for(pace);
+        }
         if (moment.place != Moment::Place::kEpochEnd || !until) return;
         if (moment.job.group().broadcast(std::filesystem::exists(until.mapped()))) {
           moment.job.finish("the file exists");
