@@ -1,5 +1,8 @@
 #include "limber/runtime/run.hpp"
 
+#include <cmath>
+#include <thread>
+
 #include "api/group_run.hpp"
 #include "launch/launch_reader.hpp"
 #include "launch/settings_reader.hpp"
@@ -75,10 +78,27 @@ class StopOrderCode {
   std::optional<std::uint64_t> earlier_;  // an order that was not meant for this launch
 };
 
+// When a node joins or restarts, each of torchrun's agents stops its workers in its own time. One
+// that exits before its own agent has asked counts as a failure there.
+void await_own_agent(Process& process) {
+  constexpr double kPatienceSeconds = 10;
+  process.membership.reset();
+  process.lease.reset();
+  const double time_left =
+      process.settings.limit.seconds.value_or(INFINITY) - seconds_since(process.launched);
+  const auto deadline = deadline_after(Seconds(std::min(kPatienceSeconds, time_left - 1)));
+  while (!stop_signalled() && Clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+}
+
 int leave(Process& process, const StopOrderCode& stop_code, int code) {
-  if (code == exit_code::kStopped) answer_stop_signals();
   process.note_exit_code(code);
-  return stop_code.in_place_of(code).value_or(exit_code_under(process.supervisor, code));
+  const int shown = stop_code.in_place_of(code).value_or(exit_code_under(process.supervisor, code));
+  const bool restarts = shown == exit_code::kStopped || shown == exit_code::kRestart;
+  if (restarts && has_several_agents(read_environment())) await_own_agent(process);
+  if (code == exit_code::kStopped) answer_stop_signals();
+  return shown;
 }
 
 }  // namespace

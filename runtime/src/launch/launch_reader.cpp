@@ -129,6 +129,11 @@ std::optional<Coordinator> adaptdl_coordinator(const Variables& variables) {
 
 }  // namespace
 
+bool has_several_agents(const Variables& variables) {
+  return variables.contains("TORCHELASTIC_RUN_ID") &&
+         lookup(variables, "GROUP_WORLD_SIZE").value_or("1") != "1";
+}
+
 GroupOptions read_launch(const Variables& variables, bool elastic) {
   GroupOptions launch;
   read_place(variables, elastic, launch);

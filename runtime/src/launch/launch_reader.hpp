@@ -12,4 +12,7 @@ namespace limber {
 /// In an `elastic` job, a rank beyond the launch's size is one that only joins.
 GroupOptions read_launch(const Variables& variables, bool elastic = false);
 
+/// Whether torchrun has started this job with an agent on each of several nodes.
+bool has_several_agents(const Variables& variables);
+
 }  // namespace limber
