@@ -34,7 +34,7 @@ void train_and_report(limber::Job& job, const Arguments& args, const Images& tra
     const auto began = Clock::now();
     for (auto& step : train) {
       // The gradient of this micro-batch's mean loss, and a curve of that loss.
-      job.scalar("loss", model.backward(step.batch(), grads.span()));
+      step.scalar("loss", model.backward(step.batch(), grads.span()));
       if (step.reduce(grads)) {
         sgd.update(grads.span(), 0.005 * (1 - job.fraction_done()) * step.lr_factor());
       }

@@ -1,5 +1,6 @@
 #include "optimizer_state.hpp"
 
+#include <fmt/ranges.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
 
 #include <iterator>

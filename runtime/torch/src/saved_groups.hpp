@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fmt/ranges.h>
 #include <torch/optim/optimizer.h>
 
 #include <cmath>

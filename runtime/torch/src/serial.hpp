@@ -2,7 +2,7 @@
 
 // What the adapter's saved states have in common.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cereal/archives/binary.hpp>
 #include <cereal/types/string.hpp>
