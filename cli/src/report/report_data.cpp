@@ -61,6 +61,7 @@ void predict(ReportData& data) {
 
 void find_state(const std::filesystem::path& directory, ReportData& data) {
   const std::vector<Timeline::Launch>& launches = data.timeline.launches;
+  if (!launches.empty()) data.step = launches.back().last_step();
   if (const std::optional<JobStatus> status = JobWatch(directory).look()) {
     data.state = state_text(*status);
     data.step = status->step;
@@ -86,7 +87,6 @@ ReportData gather_report(const std::filesystem::path& directory) {
     data.state = "last seen";
   }
   if (!data.timeline.launches.empty()) {
-    data.step = data.timeline.launches.back().last_step();
     for (const Point& point : data.timeline.launches.back().history.points) {
       if (point.straggler) data.straggler = point.straggler;
     }
