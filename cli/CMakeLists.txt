@@ -1,11 +1,12 @@
 find_package(CLI11 REQUIRED)
+find_package(Iconv REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 # A library, though not an installed one, since fit_bench and the tests link it too.
 file(GLOB table_sources CONFIGURE_DEPENDS src/tables/*.cpp)
 add_library(limber_tables STATIC ${table_sources})
 target_include_directories(limber_tables PUBLIC src)
-target_link_libraries(limber_tables PUBLIC limber::base limber::metrics)
+target_link_libraries(limber_tables PUBLIC limber::base limber::metrics PRIVATE Iconv::Iconv)
 limber_set_warnings(limber_tables)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
