@@ -44,11 +44,13 @@ told_to_stop=0
 trap 'told_to_stop=1; kill -USR1 "$srun" 2>/dev/null' TERM USR1
 
 # usage: keep_rank ATTEMPTS STEM PROGRAM...
-# One task. It creates STEM.<code> with the last exit code of its rank.
+# One task. It leaves STEM.<task>.<code>, with the last exit code of its rank, or 137 if it is killed.
 # shellcheck disable=SC2317 # srun calls it
 keep_rank() {
-  local left rank status told_to_stop=0
-  trap 'told_to_stop=1; kill -USR1 "$rank" 2>/dev/null' TERM USR1
+  local left rank status told_to_stop=0 own=$2.$SLURM_PROCID
+  trap 'told_to_stop=1; kill -USR1 "$rank" 2>/dev/null' TERM USR1 INT
+  trap : HUP USR2 # the rank gets them too
+  : >"$own.137"
   for ((left = $1 - 1; ; left--)); do
     "${@:3}" <&0 &
     rank=$!
@@ -57,9 +59,9 @@ keep_rank() {
     status=$?
     ((left > 0 && (status == 75 || (status > 128 && status != 143)))) || break
     ((status != 75)) || sleep 1 # for the rank that may have caused it to say so
-    if ((told_to_stop)) || compgen -G "$2.[0-3]" >/dev/null; then break; fi
+    if ((told_to_stop)) || [[ $(ls "$2".*.[0-3] 2>/dev/null) ]]; then break; fi
   done
-  : >"$2.$status"
+  ((status == 137)) || mv "$own.137" "$own.$status"
   return "$status"
 }
 
@@ -88,9 +90,9 @@ run_ranks() {
 # usage: judge_ranks SRUN_CODE   Prints the exit code that counts.
 judge_ranks() {
   local status=$1 codes
-  codes=$(compgen -G "$ended.*" | sed 's/.*\.//' | sort -rn)
+  codes=$(printf '%s\n' "$ended".* | sed -n 's/.*\.\([0-9][0-9]*\)$/\1/p' | sort -rn)
   # Once a task has been killed for memory, srun exits 1 in place of the highest code.
-  if ((status == 1)); then status=$(head -n 1 <<<"${codes:-137}"); fi
+  if ((status == 1)); then status=$(head -n 1 <<<"${codes:-1}"); fi
   # The highest may be that of a rank that an elastic job did without.
   for code in $codes; do
     if [[ ${MIN_REPLICAS-} ]] && ((code == 0 || code == 3 || (code < 3 && status != stopped))); then

@@ -171,7 +171,10 @@ std::optional<std::int64_t> CheckpointStore::fall_back(std::int64_t last_finite_
   const Path directory = directory_.locate();
   checkpoint::require_current(*files_, directory, options_.generation);
   const Path folder = checkpoint::checkpoints_folder(directory);
-  const std::vector<CheckpointId> all = checkpoint::list_checkpoints(*files_, directory);
+  std::vector<CheckpointId> all = checkpoint::list_checkpoints(*files_, directory);
+  // This process may have been frozen, and taken over, since that check.
+  std::erase_if(all,
+                [this](const CheckpointId& id) { return id.generation > options_.generation; });
   // An unreadable one is not passed over: loading it will succeed, or say why not.
   const auto sound = std::ranges::find_if(all, [&](const CheckpointId& id) {
     if (id.step >= last_finite_step) return false;

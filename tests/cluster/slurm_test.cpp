@@ -280,6 +280,24 @@ TEST_F(Slurm, AJobThatIsKilledForMemoryStartsAgainUnderALowerCap) {
   }
 }
 
+TEST_F(Slurm, AnInterruptSavesToo) {
+  start_cluster();
+  submit(slow_ledger());
+  await_training(1, "2 nodes");
+  slurm({"scancel", "--signal=INT", job});
+  EXPECT_EQ(final_state(), "PENDING") << output();
+  EXPECT_EQ(count_of(output(), "it is saved"), 1) << output();
+}
+
+TEST_F(Slurm, AnErrorOfSrunsOwnIsNotTakenForALostRank) {
+  start_cluster();
+  variables = {"REPLICAS_PER_NODE=9"};
+  submit({"true"});
+  EXPECT_EQ(run_to_the_end(), "FAILED");
+  EXPECT_THAT(output(),
+              testing::AllOf(HasSubstr("srun: error"), testing::Not(HasSubstr("was lost"))));
+}
+
 TEST_F(Slurm, ATrainerThatFailsByItselfIsNotStartedAgain) {
   start_cluster();
   submit({"sh", "-c", "echo attempt; exit 1"}, {"--nodes=1"});
