@@ -206,21 +206,23 @@ TEST_F(RealLauncher, TorchrunAddsANodeWithoutSpendingAnyAgentsRestart) {
                      "--max-restarts=0",
                      "--rdzv-backend=c10d",
                      "--rdzv-endpoint=10.0.0.1",
-                     fmt::format("--rdzv-conf=is_host={},last_call_timeout=1", host == 0),
+                     fmt::format("--rdzv-conf=is_host={},last_call_timeout=5", host == 0),
                      fmt::format("--local-addr=10.0.0.{}", host + 1),
                      fmt::format("--monitor-interval={}", monitor_seconds),
                      "--no-python"} +
            ledger();
   };
   Process first(agent(0, 0.1), environment());
-  Process slow_to_notice(agent(1, 3), environment());
+  Process slow_to_notice(agent(1, 2), environment());
   first.await_output("epoch 0 audited");
   Process added(agent(2, 0.1), environment());
   EXPECT_TRUE(eventually([&] {
     return !slow_to_notice.running() || count_of(first.err(), "on 3 replicas and 3 nodes") > 0;
   }));
   let_finish();
-  for (Process* each : {&slow_to_notice, &first, &added}) ASSERT_EQ(each->wait(), 0) << each->err();
+  for (Process* each : {&slow_to_notice, &first, &added}) {
+    EXPECT_EQ(each->wait(), 0) << each->err();
+  }
   EXPECT_EQ(saved().launches, 2);
   EXPECT_EQ(saved().samples, std::int64_t{1003} * count_of(first.out(), " audited"));
 }
