@@ -201,7 +201,9 @@ TEST_F(RealLauncher, TorchrunAddsANodeWithoutSpendingAnyAgentsRestart) {
   const Hosts hosts(3);
   const auto agent = [&](int host, double monitor_seconds) {
     return hosts.on(host) +
-           Arguments{*prefix + "/bin/torchrun",
+           Arguments{"env",
+                     "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1",
+                     *prefix + "/bin/torchrun",
                      "--nnodes=2:3",
                      "--max-restarts=0",
                      "--rdzv-backend=c10d",
