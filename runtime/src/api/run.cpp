@@ -97,7 +97,11 @@ int leave(Process& process, const StopOrderCode& stop_code, int code) {
   const int shown = stop_code.in_place_of(code).value_or(exit_code_under(process.supervisor, code));
   const bool restarts = shown == exit_code::kStopped || shown == exit_code::kRestart;
   if (restarts && has_several_agents(read_environment())) await_own_agent(process);
-  if (code == exit_code::kStopped) answer_stop_signals();
+  if (code != exit_code::kStopped) return shown;
+  // `limber run` passes the order on as a SIGTERM, which may find this rank already leaving.
+  const std::filesystem::path& directory = process.launch.directory;
+  if (!directory.empty() && generation_told_to_stop(directory)) expect_stop_signal();
+  answer_stop_signals();
   return shown;
 }
 

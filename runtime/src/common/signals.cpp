@@ -87,6 +87,10 @@ bool stop_signalled() {
   return received.load(std::memory_order_relaxed) != answered.load(std::memory_order_relaxed);
 }
 
+void expect_stop_signal() {
+  note_signal(SIGTERM);
+}
+
 void answer_stop_signals() {
   answered = received.load();
 }

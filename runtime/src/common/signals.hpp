@@ -20,6 +20,9 @@ class SignalScope {
 /// Whether a signal has come that no stop has answered, perhaps before this scope began.
 bool stop_signalled();
 
+/// As if a signal had come, so that one which is on its way will not change the exit code.
+void expect_stop_signal();
+
 /// The job has stopped, so the signals so far do not concern the process's next one.
 void answer_stop_signals();
 
