@@ -40,10 +40,9 @@ void train(Job& job, const std::vector<std::string>& words) {
   const std::vector<float> weights(kWeights, 1);
   Gradients gradients(job, kWeights);
   const Rows data;
-  DataLoader loader(job, "train", data,
-                    {.batch_size = kEvenShare * job.replicas(),
-                     .halve_steps = false,
-                     .balance_replicas = words[1] == "balanced"});
+  DataLoader loader(
+      job, "train", data,
+      {.batch_size = kEvenShare * job.replicas(), .balance_replicas = words[1] == "balanced"});
   job.group().barrier();
   const Clock::time_point began = Clock::now();
   double elapsed = 0;

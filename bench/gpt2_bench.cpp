@@ -97,8 +97,7 @@ void time_steps(limber::Job& job, const std::vector<std::string>& words) {
 
   if (words[0] == "limber") {
     limber::TorchModel model(job, "model", net, adamw, {.precondition_noise = false});
-    limber::DataLoader loader(job, "train", tokens,
-                              {.batch_size = batch_size, .halve_steps = false, .shuffle = false});
+    limber::DataLoader loader(job, "train", tokens, {.batch_size = batch_size, .shuffle = false});
     for (auto& step : loader) {
       const torch::Tensor loss = training_loss(net, to_device(step.batch(), device));
       if (!model.backward(step, loss)) throw limber::Error("the gradient is not finite");

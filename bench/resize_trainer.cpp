@@ -47,8 +47,7 @@ void train(Job& job, std::vector<char>& weights, std::ostream& record) {
   const auto saved_weights = job.track("weights", weights);
   Gradients gradients(job, kBatch + 1);
   const Indices data;
-  DataLoader loader(job, "train", data,
-                    {.batch_size = kBatch, .halve_steps = false, .shuffle = false});
+  DataLoader loader(job, "train", data, {.batch_size = kBatch, .shuffle = false});
   for ([[maybe_unused]] const int epoch : job.epochs(1)) {
     for (auto& step : loader) {
       std::this_thread::sleep_for(std::chrono::milliseconds(10));

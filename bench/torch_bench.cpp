@@ -83,7 +83,7 @@ void time_steps(limber::Job& job, const std::string& name, int steps,
   const std::int64_t batch_size = kLocalBatch * job.replicas();
   const int warm_up = steps / 4;
   const Noise data{.samples = batch_size * (warm_up + steps + 1)};
-  limber::DataLoader train(job, "train", data, {.batch_size = batch_size, .halve_steps = false});
+  limber::DataLoader train(job, "train", data, {.batch_size = batch_size});
   std::vector<Clock::time_point> starts;
   for (auto& step : train) {
     starts.push_back(Clock::now());

@@ -32,8 +32,6 @@ std::optional<int> parse(int argc, char** argv, Arguments& args) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? limber::exit_code::kFinished : limber::exit_code::kBadUsage;
   }
-  // Halved steps measure gradient noise, which only a batch that adapts has a use for.
-  args.loader.halve_steps = args.loader.max_batch_size.has_value();
   return std::nullopt;
 }
 
