@@ -4,7 +4,6 @@
 
 #include <csignal>
 #include <fstream>
-#include <sstream>
 #include <thread>
 
 #include "adam_rule.hpp"
@@ -12,7 +11,7 @@
 #include "device_trainers.hpp"
 #include "fine_tuning_tests.hpp"
 #include "fixture.hpp"
-#include "manual_loops.hpp"
+#include "manual_tests.hpp"
 #include "optimizer_tests.hpp"
 #include "rate_tests.hpp"
 #include "support/tools.hpp"
@@ -437,80 +436,6 @@ TEST_F(TorchStandIn, CallsNcclOnceFor32MiBAndLeavesTheRnnStateAlone) {
     EXPECT_EQ(stand_in().sums, 2 + 1) << "for 40 MiB, with the tally";
     EXPECT_EQ(stand_in().rnn_state_resets, resets);
   });
-}
-
-TEST_F(TorchCpu, TheExampleLearns) {
-  LIMBER_NEEDS(std::filesystem::exists("/usr/share/datasets/fashion-mnist") &&
-                   std::filesystem::exists(program("fashion_conv")),
-               "the examples, and the package dataset-fashion-mnist");
-  Cluster job(2, directory, {program("fashion_conv"), "--train-samples", "3200", "--epochs", "1"},
-              {{"OMP_NUM_THREADS", "1"}});
-  ASSERT_TRUE(job.all_exit_with(0));
-  const std::string out = job[0].out();
-  const std::string last = R"({"steps": 100, "samples": 3200, "accuracy": )";
-  ASSERT_THAT(out, HasSubstr(last));
-  EXPECT_GT(std::stod(out.substr(out.find(last) + last.size())), 0.72);
-}
-
-TEST_F(TorchCpu, BothLoopsOfTheManualLearn) {
-  finish(2, [](Job& job) {
-    Rows rows(320);
-    nn::Sequential plain(nn::Linear(kFeatures, 2)), elastic(nn::Linear(kFeatures, 2));
-    plain_loop(plain, rows.stacked());
-    elastic_loop(job, elastic, rows.stacked());
-    for (nn::Sequential net : {plain, elastic}) {
-      // From about 3.
-      EXPECT_LT(torch::mse_loss(net->forward(rows.inputs), rows.targets).item<double>(), 0.05);
-    }
-  });
-}
-
-TEST_F(TorchCpu, TheManualsLoopForAdamLearnsInFewerSteps) {
-  finish(2, [](Job& job) {
-    Rows rows(2048);
-    TorchDataset data(rows.stacked());
-    nn::Linear net(kFeatures, 2);
-
-    torch::optim::AdamW adamw(net->parameters());
-    limber::TorchModel model(job, "net", *net, adamw);
-    limber::DataLoader loader(
-        job, "train", data,
-        {.batch_size = 256, .reference_batch_size = 16, .scaling = limber::scaling::adam()});
-
-    for ([[maybe_unused]] const int epoch : job.effective_epochs(4)) {
-      for (auto& step : loader) {
-        const auto loss = torch::mse_loss(net->forward(step.batch().data), step.batch().target);
-        if (!model.backward(step, loss)) continue;
-        adamw.param_groups()[0].options().set_lr(0.03 * (1 - job.fraction_done()));
-        model.update(step);
-      }
-    }
-
-    EXPECT_LT(torch::mse_loss(net(rows.inputs), rows.targets).item<double>(), 0.05);
-    EXPECT_LT(job.steps(), 4 * 2048 / 16);
-  });
-}
-
-// The lines between two markers that do not begin with `left_out`, less their first characters.
-std::string lines_between(std::string_view path, std::string_view begin, std::string_view end,
-                          std::size_t margin, char left_out = '\0') {
-  std::istringstream file(read_file(source_path(path)));
-  std::string lines;
-  bool inside = false;
-  for (std::string line; std::getline(file, line) && !(inside && line.ends_with(end));) {
-    if (inside && !line.starts_with(left_out)) lines += line.erase(0, margin) + '\n';
-    inside = inside || line.ends_with(begin);
-  }
-  EXPECT_NE(lines, "");
-  return lines;
-}
-
-TEST(TorchDocs, TheDiffGoesFromOneCompiledLoopToTheOther) {
-  for (const auto& [name, left_out] : {std::pair("plain", '+'), std::pair("elastic", '-')}) {
-    EXPECT_EQ(lines_between("docs/libtorch.md", "```diff", "```", 1, left_out),
-              lines_between("tests/torch/manual_loops.hpp", fmt::format("// sample: {}", name),
-                            "// end of sample", 2));
-  }
 }
 
 }  // namespace
