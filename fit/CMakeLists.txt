@@ -16,3 +16,6 @@ target_include_directories(
 # A trainer may build Eigen for other vector widths, and so other alignments. Under the same names
 # the linker would mix its instantiations with these.
 target_compile_definitions(limber_fit PRIVATE Eigen=limber_eigen ceres=limber_ceres)
+if(LIMBER_SANITIZE)
+  target_compile_options(limber_fit PRIVATE -O2) # unoptimised, Eigen outlasts the tests' limit
+endif()
