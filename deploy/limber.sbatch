@@ -36,6 +36,15 @@ unset LIMBER_RANK LIMBER_REPLICAS LIMBER_LAUNCH_ID TORCHELASTIC_RUN_ID OMPI_COMM
 
 readonly stopped=143 lost_a_peer=75
 export LIMBER_STOP_CODE=3 # after `limber stop`, which must not lead to a requeue
+
+# Slurm 24.11 starts a job once more at its end if it has requeued itself in a preemption's grace.
+stopped_for_good=$LIMBER_DIR/stopped-$SLURM_JOB_ID
+if [[ ${SLURM_RESTART_COUNT-} && -e $stopped_for_good ]]; then
+  echo "limber.sbatch: \`limber stop\` has ended this job; submit a new one to go on" >&2
+  exit "$LIMBER_STOP_CODE"
+fi
+rm -f "$stopped_for_good"
+
 srun=
 told_to_stop=0
 
@@ -119,6 +128,7 @@ for ((attempt = 1; ; attempt++)); do
   run_ranks "$@"
   status=$? srun=
   status=$(trap '' TERM USR1 && judge_ranks "$status" && rm -f "$ended".*)
+  ((status != LIMBER_STOP_CODE)) || : >"$stopped_for_good"
   ((status == lost_a_peer || status > 128)) || exit "$status"
 
   # Slurm has cancelled or requeued the job itself. A requeue would revive a cancelled one.

@@ -1,6 +1,7 @@
 // deploy/limber.sbatch under a real slurmctld.
 
 #include <ctime>
+#include <limits>
 
 #include "cluster/fixtures.hpp"
 #include "support/control_group.hpp"
@@ -99,6 +100,17 @@ class Slurm : public ClusterTest {
     return last;
   }
 
+  /// Of a job that may be requeued on its way there.
+  std::string state_at_rest() {
+    std::string last;
+    EXPECT_TRUE(in_time([&] {
+      last = state();
+      if (last == "PENDING") release_when_pending(std::numeric_limits<int>::max());
+      return last != "RUNNING" && last != "COMPLETING" && last != "PENDING";
+    }));
+    return last;
+  }
+
   std::string run_to_the_end() {
     EXPECT_TRUE(in_time([&] { return state() != "PENDING"; }));
     return final_state();
@@ -129,7 +141,7 @@ TEST_F(Slurm, APreemptedJobComesBackOnTwoOneAndTwoNodes) {
   await_training(3, "on 2 replicas and 2 nodes");
   let_finish();
 
-  EXPECT_EQ(final_state(), "COMPLETED") << output();
+  EXPECT_EQ(state_at_rest(), "COMPLETED") << output();
   EXPECT_EQ(count_of(output(), "it is saved"), 2) << output();
   EXPECT_EQ(saved().samples, std::int64_t{1003} * count_of(output(), " audited"));
   EXPECT_THAT(profiled(), ElementsAre(Pair(1, 1), Pair(2, 2)));
@@ -185,6 +197,19 @@ TEST_F(Slurm, LimberStopEndsAJobForGoodWhetherItIsElasticOrNot) {
                 testing::AllOf(HasSubstr("ExitCode=3:"), HasSubstr("Restarts=0 ")));
   }
   EXPECT_EQ(count_of(output(), "it is saved"), 2) << output();
+}
+
+TEST_F(Slurm, LimberStopOutlastsARequeue) {
+  start_cluster();
+  submit(ledger());
+  await_training(1, "2 nodes");
+  occupy_a_node();
+  await_training(2, "1 node");
+  must_run({program("limber"), "stop", directory});
+  if (final_state() != "PENDING") slurm({"scontrol", "requeue", job});  // as Slurm 24.11 does
+  EXPECT_EQ(state_at_rest(), "FAILED") << output();
+  EXPECT_THAT(output(), HasSubstr("submit a new one"));
+  EXPECT_EQ(launches(), 2) << output();
 }
 
 TEST_F(Slurm, APreemptionWithoutGraceStillSaves) {
