@@ -41,7 +41,7 @@ TEST_F(Supervision, RefusesBadUsageByName) {
   const std::string dir = job.path();
   write_file(job / "file", "");
   const std::vector<std::pair<Arguments, std::string>> cases = {
-      {{}, "Subcommands"},
+      {{}, "`limber SUBCOMMAND --help`"},
       {{"frobnicate"}, "frobnicate"},
       {{"run", "--", "true"}, "--dir is required"},
       {{"run", "--dir", dir, "--"}, "PROGRAM is required"},
@@ -67,11 +67,11 @@ TEST_F(Supervision, ShowsItsVersionAndAnExampleOfEverySubcommand) {
               testing::MatchesRegex("limber [0-9.]+\n"));
   const std::string help = run_command({program("limber"), "--help"}).out;
   int subcommands = 0;
-  for (const std::string& line : lines_of(help.substr(help.find("Subcommands:")))) {
+  for (const std::string& line : lines_of(help.substr(help.find("\n  run ")))) {
     if (!line.starts_with("  ") || line.starts_with("   ")) continue;
     const std::string name = line.substr(2, line.find(' ', 2) - 2);
-    EXPECT_THAT(run_command({program("limber"), name, "--help"}).out,
-                AllOf(HasSubstr("Example:"), HasSubstr("  limber " + name + " ")));
+    const std::string own = run_command({program("limber"), name, "--help"}).out;
+    EXPECT_THAT(own.substr(own.find("Example:")), HasSubstr("limber " + name + " "));
     ++subcommands;
   }
   EXPECT_GE(subcommands, 3);

@@ -154,15 +154,12 @@ class RealLauncher : public ClusterTest {
 
 TEST_F(RealLauncher, MpirunTrainsStopsAndResumes) {
   LIMBER_NEEDS(is_installed("mpirun.openmpi"), "Debian's openmpi-bin");
-  const auto on = [](const std::string& replicas) {
-    return Arguments{"mpirun.openmpi",
-                     "--allow-run-as-root",
-                     "--oversubscribe",
-                     "--mca",
-                     "oob_tcp_if_include",
-                     "lo",
-                     "-n",
-                     replicas};
+  LIMBER_NEEDS(can_make_namespaces(), kNamespaces);
+  // Open MPI 5 takes loopback only where there is no other interface.
+  const Arguments alone{"unshare", "--net", "sh", "-c", R"(ip link set lo up && exec "$@")", "sh"};
+  const auto on = [&](const std::string& replicas) {
+    return alone +
+           Arguments{"mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", replicas};
   };
   Process first(on("2") + example(kEndless), environment());
   first.await_output("epoch 0: accuracy");

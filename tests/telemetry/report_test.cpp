@@ -290,9 +290,10 @@ TEST_F(Report, WorksOnAnEmptyAYoungAndADamagedJob) {
 
 TEST_F(Report, AndMergeExplainTheirUsage) {
   const std::string limber = program("limber");
-  EXPECT_THAT(run_command({limber, "report", "--help"}).out, HasSubstr("\n  limber report "));
+  EXPECT_THAT(run_command({limber, "report", "--help"}).out,
+              ContainsRegex("Example:\n *limber report "));
   EXPECT_THAT(run_command({limber, "trace", "merge", "--help"}).out,
-              HasSubstr("\n  limber trace merge "));
+              ContainsRegex("Example:\n *limber trace merge "));
   EXPECT_EQ(run_command({limber, "report", scratch / "absent"}).status, 2);
   EXPECT_EQ(run_command({limber, "trace", "split", scratch.path()}).status, 2);
   EXPECT_EQ(run_command({limber, "report", scratch.path(), "-o", scratch / "no/page"}).status, 1);
