@@ -357,9 +357,9 @@ double StepEngine::gain() const {
 
 UpdateScaling StepEngine::scaling() const {
   bool scales_moments = false;
-  const ScalingInput input{scale(), gain(), progress_before_, &scales_moments};
-  const double lr_factor = scaling_(input);
-  return {lr_factor, scales_moments, input.gain, input.scale};
+  const double step_gain = gain();
+  const double lr_factor = scaling_({scale(), step_gain, progress_before_, &scales_moments});
+  return {lr_factor, scales_moments, step_gain, scale()};
 }
 
 }  // namespace limber
