@@ -14,8 +14,9 @@ limber_set_warnings(fashion_mnist_parts)
 # Zen 3, g++ 12 makes its matrix product a third slower.
 option(LIMBER_EXAMPLES_NATIVE "Compile the examples' maths for this processor" ON)
 if(LIMBER_EXAMPLES_NATIVE)
-  set_source_files_properties(fashion_mnist/mlp.cpp PROPERTIES COMPILE_OPTIONS
-                              "-march=native;-mtune=generic;-Wno-maybe-uninitialized;-Wno-uninitialized")
+  set(native -march=native -mtune=generic -Wno-uninitialized
+             $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  set_source_files_properties(fashion_mnist/mlp.cpp PROPERTIES COMPILE_OPTIONS "${native}")
 endif()
 if(LIMBER_SANITIZE) # unoptimised Eigen is too slow to reach the accuracy that the tests ask for
   set_property(SOURCE fashion_mnist/mlp.cpp fashion_mnist/images.cpp APPEND
