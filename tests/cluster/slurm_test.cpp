@@ -288,6 +288,9 @@ TEST_F(Slurm, TheExampleRunsOnSeveralRanksANode) {
 }
 
 TEST_F(Slurm, AJobThatIsKilledForMemoryStartsAgainUnderALowerCap) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "a sanitizer's own memory would count";
+#endif
   if (!memory.works() || !std::filesystem::exists("/sys/fs/cgroup/memory")) {
     GTEST_SKIP() << "needs memory control groups of version 1";
   }
