@@ -49,6 +49,9 @@ function(limber_import_libtorch)
   add_library(limber::libtorch INTERFACE IMPORTED GLOBAL)
   target_include_directories(limber::libtorch
                              INTERFACE ${headers} ${headers}/torch/csrc/api/include)
+  # LibTorch is built with g++, and Clang 18 began to mangle some of its templates differently.
+  set(new_clang $<AND:$<COMPILE_LANG_AND_ID:CXX,Clang>,$<VERSION_GREATER:$<CXX_COMPILER_VERSION>,18>>)
+  target_compile_options(limber::libtorch INTERFACE $<${new_clang}:-fclang-abi-compat=17>)
   target_link_options(limber::libtorch INTERFACE
                       "LINKER:--push-state,--no-as-needed,${first},--pop-state"
                       "LINKER:-rpath,${root}/lib"
