@@ -121,7 +121,7 @@ struct FixedGradients : nn::Module {
   }
 
   /// Returns the last step's gain, and the length of its update.
-  std::pair<double, double> train(Job& job, const std::string& name, optim::Optimizer& optimizer,
+  std::pair<double, double> learn(Job& job, const std::string& name, optim::Optimizer& optimizer,
                                   const ScalingRule& rule, std::int64_t reference = 1) {
     TorchModel model(job, name, *this, optimizer);
     TorchDataset data(Rows(kSteps * kBatch).stacked());
@@ -157,7 +157,7 @@ inline void train_into_the_rule(Job& job, bool stops) {
     if (stops && job.steps() == kHalf - 5) job.request_stop();
     return (job.steps() < kHalf ? scaling::adascale_sqrt() : scaling::adam())(input);
   };
-  net.train(job, "net", adam, late);
+  net.learn(job, "net", adam, late);
   job.log("hash {}", hash_of(flatten(net)));
 }
 
@@ -166,7 +166,7 @@ inline void expect_no_jump_on_taking_up_the_rule(Job& job) {
   const auto last_step = [&](const std::string& name, const ScalingRule& rule) {
     FixedGradients net;
     optim::Adam adam(net.parameters(), optim::AdamOptions(kRate).betas({0, 0.999}));
-    return net.train(job, name, adam, rule);
+    return net.learn(job, name, adam, rule);
   };
   const auto [gain, length] = last_step("never", scaling::adascale_sqrt());
   const std::int64_t last = job.steps() + FixedGradients::kSteps - 1;
@@ -187,7 +187,7 @@ inline void expect_a_gain_that_ignores_the_moments_bias(Job& job) {
       return optim::OptimizerParamGroup(layer->parameters(), std::move(options));
     };
     optim::Adam adam({group(net.noisy, 0.9999), group(net.steady, steady_beta)});
-    return net.train(job, std::to_string(steady_beta), adam, scaling::adam()).first;
+    return net.learn(job, std::to_string(steady_beta), adam, scaling::adam()).first;
   };
   const double gain = gain_under(0.9999);
   EXPECT_GT(gain, 3);
@@ -199,7 +199,7 @@ inline void expect_bounded_steps_of_a_forgetful_rmsprop(Job& job) {
   FixedGradients net;
   optim::RMSprop rmsprop(net.noisy->parameters(),
                          optim::RMSpropOptions(kRate).alpha(0.1).centered(true));
-  const auto [gain, length] = net.train(job, "net", rmsprop, scaling::adam());
+  const auto [gain, length] = net.learn(job, "net", rmsprop, scaling::adam());
   EXPECT_GT(gain, 3);
   EXPECT_LT(length, 10 * kRate * std::sqrt(gain * static_cast<double>(net.noisy->weight.numel())));
 }
@@ -212,7 +212,7 @@ inline void expect_a_centered_rmsprop_to_keep_the_reference_spread(Job& job) {
     optim::RMSprop rmsprop({net.steady->weight},
                            optim::RMSpropOptions(kRate).alpha(0.9).centered(true));
     const auto [gain, length] =
-        net.train(job, std::to_string(reference), rmsprop, scaling::adam(), reference);
+        net.learn(job, std::to_string(reference), rmsprop, scaling::adam(), reference);
     EXPECT_LT(gain, 2);
     return length / gain;
   };
