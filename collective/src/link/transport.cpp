@@ -213,8 +213,15 @@ Transport::~Transport() = default;
 std::uint16_t Transport::listen(const std::string& address, std::uint16_t port,
                                 const std::string& secret) {
   try {
-    const auto acceptor = std::make_shared<tcp::acceptor>(
-        impl_->io, tcp::endpoint(asio::ip::make_address(address), port));
+    tcp::endpoint endpoint(asio::ip::make_address(address), port);
+    // Picked for one address, the port might be a connection's on another. This one never listens.
+    tcp::acceptor reservation(impl_->io, endpoint.protocol());
+    if (port == 0) {
+      reservation.bind({endpoint.protocol(), 0});
+      reservation.set_option(tcp::acceptor::reuse_address(true));
+      endpoint.port(reservation.local_endpoint().port());
+    }
+    const auto acceptor = std::make_shared<tcp::acceptor>(impl_->io, endpoint);
     keep_from_children(acceptor->native_handle());
     impl_->acceptors.push_back(acceptor);
     impl_->accept(acceptor, secret);

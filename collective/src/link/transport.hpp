@@ -35,7 +35,8 @@ class Transport {
   Transport();
   ~Transport();
 
-  /// Accepts links on a numeric address, and returns the port. Port 0 picks a free one.
+  /// Accepts links on a numeric address, and returns the port. Port 0 picks one that is free on
+  /// every address.
   std::uint16_t listen(const std::string& address, std::uint16_t port, const std::string& secret);
   void stop_listening();
 
